@@ -1,0 +1,43 @@
+"""ONNX's values other than tensors. They exist during expansion only: the core graph has just tensors."""
+
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from onnx2jax.core.dtypes import STRING, DType
+from onnx2jax.core.graph import TensorType, Value
+
+Kind: TypeAlias = Literal["tensor", "sequence", "optional", "map"]
+
+# The type of a value that carries one Python object from a host op to another, or to the caller.
+OBJECT = TensorType(STRING, ())
+
+
+@dataclass(frozen=True, eq=False)
+class TensorList:
+    """A sequence. Its length is known, as shapes are."""
+
+    items: tuple[Value, ...]
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Maybe:
+    """An optional. Whether it is empty is known, as shapes are."""
+
+    item: "Item | None"
+    dtype: DType
+
+
+@dataclass(frozen=True, eq=False)
+class Boxed:
+    """A map, or a sequence of maps: a dict or a list of dicts in a value of type OBJECT.
+
+    `dtype` is that of the maps' values.
+    """
+
+    value: Value
+    kind: Kind
+    dtype: DType
+
+
+Item: TypeAlias = Value | TensorList | Maybe | Boxed

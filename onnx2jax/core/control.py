@@ -1,0 +1,179 @@
+"""Branches and loops.
+
+A body is a Graph whose inputs are its own parameters and then the outer values it uses, which are
+the node's last operands. Tracing leaves outside the body whatever need not be inside: work that is
+the same in every iteration, and work on weights alone.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from onnx2jax.core.checks import check_shape
+from onnx2jax.core.dim import Size
+from onnx2jax.core.dtypes import BOOL
+from onnx2jax.core.errors import ShapeError, Undecided
+from onnx2jax.core.escape import runs_on_host
+from onnx2jax.core.graph import (
+    MAX_FOLDED_SIZE,
+    Constant,
+    Graph,
+    Node,
+    Op,
+    TensorType,
+    Value,
+    apply_many,
+    next_serial,
+)
+from onnx2jax.core.layout import Broadcast, reshape
+from onnx2jax.core.sources import Iota, parameter
+
+Body: TypeAlias = Callable[..., Sequence[Value]]
+
+
+def _check_carries(before: Sequence[TensorType], after: Sequence[Value]) -> None:
+    for old, new in zip(before, after, strict=True):
+        if old.dtype != new.dtype:
+            raise ShapeError(f"a loop's state changes from {old} to {new}")
+        check_shape("a loop's next state", new, old.shape)
+
+
+@dataclass(frozen=True)
+class Cond(Op):
+    """Operands: a boolean scalar, then the inputs of both branches."""
+
+    if_true: Graph
+    if_false: Graph
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        first, second = (tuple(y.type for y in branch.outputs) for branch in (self.if_true, self.if_false))
+        if first != second or operands[0] != TensorType(BOOL, ()):
+            raise ShapeError(f"cannot choose between {list(first)} and {list(second)} by {operands[0]}")
+        return first
+
+
+@dataclass(frozen=True)
+class While(Op):
+    """Repeats `body` on the state while the state's first element, a boolean scalar, is true."""
+
+    body: Graph
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        state = operands[: len(self.body.outputs)]
+        _check_carries(state, self.body.outputs)
+        return state
+
+
+@dataclass(frozen=True)
+class Scan(Op):
+    """Operands: `carries` states, `scanned` tensors to slice along axis 0, then outer values.
+
+    The body returns the next states, then slices that are stacked along a new axis 0.
+    """
+
+    body: Graph
+    length: Size
+    carries: int
+    scanned: int
+    reverse: bool = False
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        state = operands[: self.carries]
+        _check_carries(state, self.body.outputs[: self.carries])
+        for x in operands[self.carries : self.carries + self.scanned]:
+            check_shape("a scanned tensor", x, (self.length, *x.shape[1:]))
+        stacked = (TensorType(y.dtype, (self.length, *y.shape)) for y in self.body.outputs[self.carries :])
+        return (*state, *stacked)
+
+
+@dataclass(frozen=True)
+class Grad(Op):
+    """The gradient of the sum of the body's one output, with respect to its first `count` inputs."""
+
+    body: Graph
+    count: int
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return operands[: self.count]
+
+
+def _is_free_to_repeat(node: Node) -> bool:
+    if isinstance(node.op, Constant):
+        return node.op.value.size <= MAX_FOLDED_SIZE
+    return isinstance(node.op, Broadcast | Iota)
+
+
+def _captures(outputs: Sequence[Value], is_inside: Callable[[Node], bool]) -> tuple[Value, ...]:
+    captures: dict[Value, None] = {}
+    seen: set[Node] = set()
+    pending = list(outputs)
+    while pending:
+        value = pending.pop()
+        if runs_on_host(value.node) and (is_inside(value.node) or value.dtype.kind == "O"):
+            raise Undecided("strings and maps cannot be inside a compiled loop or branch")
+        if not (is_inside(value.node) or _is_free_to_repeat(value.node)):
+            captures[value] = None
+        elif value.node not in seen:
+            seen.add(value.node)
+            pending.extend(value.node.inputs)
+    return tuple(captures)
+
+
+def close_body(parameters: Sequence[Value], outputs: Sequence[Value]) -> Graph:
+    """The graph of what depends on `parameters`."""
+    inside = {x.node for x in parameters}
+    start = min((node.serial for node in inside), default=next_serial())
+    for node in _made_since(start, outputs):
+        if any(x.node in inside for x in node.inputs):
+            inside.add(node)
+    return Graph((*parameters, *_captures(outputs, inside.__contains__)), tuple(outputs))
+
+
+def _made_since(serial: int, outputs: Sequence[Value]) -> list[Node]:
+    seen: set[Node] = set()
+    pending = [y.node for y in outputs]
+    while pending:
+        if (node := pending.pop()).serial > serial and node not in seen:
+            seen.add(node)
+            pending.extend(x.node for x in node.inputs)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def join_branches(
+    predicate: Value, if_true: Sequence[Value], if_false: Sequence[Value], start: int
+) -> tuple[Value, ...]:
+    """A Cond of the values made since the serial `start`."""
+    captures = _captures([*if_true, *if_false], lambda node: node.serial > start and node.varies)
+    op = Cond(Graph(captures, tuple(if_true)), Graph(captures, tuple(if_false)))
+    return apply_many(op, reshape(predicate, ()), *captures)
+
+
+def cond(predicate: Value, if_true: Body, if_false: Body) -> tuple[Value, ...]:
+    start = next_serial()
+    return join_branches(predicate, if_true(), if_false(), start)
+
+
+def while_loop(body: Body, state: Sequence[Value]) -> tuple[Value, ...]:
+    """See While. `body(*state)` returns the next state."""
+    parameters = [parameter(x.type) for x in state]
+    graph = close_body(parameters, body(*parameters))
+    return apply_many(While(graph), *state, *graph.inputs[len(parameters) :])
+
+
+def scan(
+    body: Body, state: Sequence[Value], xs: Sequence[Value], length: Size, reverse: bool = False
+) -> tuple[Value, ...]:
+    """See Scan. `body(*state, *slices)` returns `[*next_state, *output_slices]`."""
+    parameters = [parameter(x.type) for x in state] + [
+        parameter(TensorType(x.dtype, x.shape[1:])) for x in xs
+    ]
+    graph = close_body(parameters, body(*parameters))
+    op = Scan(graph, length, len(state), len(xs), reverse)
+    return apply_many(op, *state, *xs, *graph.inputs[len(parameters) :])
+
+
+def grad(function: Body, xs: Sequence[Value]) -> tuple[Value, ...]:
+    """See Grad."""
+    parameters = [parameter(x.type) for x in xs]
+    graph = close_body(parameters, function(*parameters))
+    return apply_many(Grad(graph, len(xs)), *xs, *graph.inputs[len(parameters) :])

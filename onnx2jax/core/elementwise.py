@@ -1,0 +1,271 @@
+"""Ops that treat each element on its own."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from onnx2jax.core import dim, dtypes
+from onnx2jax.core.checks import broadcast_shapes, common_dtype, common_shape
+from onnx2jax.core.dim import Dim, Size
+from onnx2jax.core.dtypes import BOOL, COMPLEX64, COMPLEX128, FLOAT32, FLOAT64, STRING, Array, DType
+from onnx2jax.core.errors import ShapeError, Undecided
+from onnx2jax.core.graph import Op, Operand, TensorType, Value, apply
+from onnx2jax.core.layout import broadcast_to
+from onnx2jax.core.sources import constant
+
+UnaryName: TypeAlias = Literal[
+    "neg", "abs", "sign", "not", "floor", "ceil", "round", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p",
+    "logistic", "erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh",
+    "acosh", "atanh", "real", "imag", "stop_gradient",
+]  # fmt: skip
+BinaryName: TypeAlias = Literal[
+    "add", "sub", "mul", "div", "rem", "pow", "max", "min", "logaddexp", "and", "or", "xor", "shift_left",
+    "shift_right", "complex",
+]  # fmt: skip
+CompareName: TypeAlias = Literal["eq", "ne", "lt", "le"]
+
+# The kinds of element an op accepts: bool, integer, float, complex. Those not listed take "fc".
+_KINDS = {
+    **dict.fromkeys(["neg", "abs", "sign", "add", "sub", "mul", "div"], "ifc"),
+    **dict.fromkeys(["not", "and", "or", "xor"], "bi"),
+    **dict.fromkeys(["max", "min", "stop_gradient"], "bif"),
+    **dict.fromkeys(["shift_left", "shift_right"], "i"),
+    **dict.fromkeys(["real", "imag"], "c"),
+    "rem": "if",
+}
+
+
+def check_kind(name: str, x: TensorType, kinds: str) -> None:
+    kind = "f" if dtypes.is_float(x.dtype) else "i" if dtypes.is_integer(x.dtype) else x.dtype.kind
+    if kind not in kinds:
+        raise ShapeError(f"{name} is not defined for {x}")
+
+
+def _divide(a: Array, b: Array) -> Array | None:
+    if not dtypes.is_integer(a.dtype):
+        return np.asarray(a / b)
+    return np.asarray((a - np.fmod(a, b)) // b) if b.all() else None
+
+
+def _divide_sizes(a: Size, b: Size) -> Size:
+    """Toward zero. A symbolic divisor may be 0 only where the model is invalid anyway."""
+    sign = (1 if a >= 0 else -1) * (1 if b >= 0 else -1)
+    return sign * (dim.max_size(a, -a) // dim.max_size(b, -b))
+
+
+def _known(answer: bool | None) -> bool:
+    if answer is None:
+        raise Undecided
+    return answer
+
+
+_NUMPY: dict[str, Callable[..., Array | None]] = {
+    "neg": np.negative, "abs": np.abs, "sign": np.sign, "not": np.invert, "floor": np.floor, "ceil": np.ceil,
+    "round": np.rint, "sqrt": np.sqrt, "exp": np.exp, "log": np.log, "stop_gradient": np.asarray,
+    "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide, "pow": np.power, "max": np.maximum,
+    "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
+    "rem": lambda a, b: np.fmod(a, b) if b.all() else None,
+    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
+}  # fmt: skip
+_SYMBOLIC: dict[str, Callable[..., Size]] = {
+    "neg": operator.neg, "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": _divide_sizes,
+    "max": dim.max_size, "min": dim.min_size, "lt": operator.lt, "le": operator.le,
+    "abs": lambda a: dim.max_size(a, -a),
+    "rem": lambda a, b: a - _divide_sizes(a, b) * b,
+    "eq": lambda a, b: _known(dim.same_size(a, b)),
+    "ne": lambda a, b: not _known(dim.same_size(a, b)),
+}  # fmt: skip
+
+
+def _fold(name: str, operands: tuple[Array, ...]) -> Array | None:
+    if not any(x.dtype == STRING and any(isinstance(e, Dim) for e in x.flat) for x in operands):
+        return _NUMPY[name](*operands) if name in _NUMPY else None
+    if name not in _SYMBOLIC:
+        return None
+    try:
+        return np.asarray(np.frompyfunc(_SYMBOLIC[name], len(operands), 1)(*operands), dtype=object)
+    except Undecided:
+        return None
+
+
+class Elementwise(Op):
+    """All operands have the result's shape."""
+
+
+@dataclass(frozen=True)
+class Unary(Elementwise):
+    """`round` goes to the nearest even number on ties."""
+
+    name: UnaryName
+    folds_dims = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        check_kind(self.name, x, _KINDS.get(self.name, "fc"))
+        if x.dtype.kind == "c" and self.name in ("abs", "real", "imag"):
+            return TensorType(FLOAT32 if x.dtype == COMPLEX64 else FLOAT64, x.shape)
+        return x
+
+    def fold(self, *operands: Array) -> Array | None:
+        return _fold(self.name, operands)
+
+
+@dataclass(frozen=True)
+class Binary(Elementwise):
+    """`div` and `rem` truncate, as in C. `shift_right` keeps the sign. `max` and `min` keep NaN."""
+
+    name: BinaryName
+    folds_dims = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        a, b = operands
+        dtype = common_dtype(self.name, a, b)
+        check_kind(self.name, a, _KINDS.get(self.name, "fc"))
+        if self.name == "complex":
+            dtype = COMPLEX128 if dtype == FLOAT64 else COMPLEX64
+        return TensorType(dtype, common_shape(self.name, a.shape, b.shape))
+
+    def fold(self, *operands: Array) -> Array | None:
+        return _fold(self.name, operands)
+
+
+@dataclass(frozen=True)
+class IntegerPow(Elementwise):
+    """A fixed whole exponent: repeated multiplication, whose derivative is defined for any base."""
+
+    exponent: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        check_kind("pow", operands[0], "ifc" if self.exponent >= 0 else "fc")
+        return operands[0]
+
+    def fold(self, *operands: Array) -> Array:
+        return np.asarray(operands[0] ** self.exponent)
+
+
+@dataclass(frozen=True)
+class Compare(Elementwise):
+    name: CompareName
+    folds_dims = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        common_dtype("a comparison", *operands)
+        return TensorType(BOOL, common_shape("a comparison", *(x.shape for x in operands)))
+
+    def fold(self, *operands: Array) -> Array | None:
+        return _fold(self.name, operands)
+
+
+@dataclass(frozen=True)
+class Select(Elementwise):
+    folds_dims = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        check_kind("a condition", operands[0], "b")
+        shape = common_shape("select", *(x.shape for x in operands))
+        return TensorType(common_dtype("select", *operands[1:]), shape)
+
+    def fold(self, *operands: Array) -> Array:
+        return np.asarray(np.where(*operands))
+
+
+@dataclass(frozen=True)
+class Convert(Elementwise):
+    """Floats round to the nearest float, and truncate to integers, saturating. Integers wrap."""
+
+    dtype: DType
+    folds_dims = True
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        if STRING in (self.dtype, operands[0].dtype):
+            raise ShapeError(f"cannot compute with {operands[0]} as {dtypes.dtype_name(self.dtype)}")
+        return TensorType(self.dtype, operands[0].shape)
+
+    def fold(self, *operands: Array) -> Array | None:
+        (x,) = operands
+        if x.dtype == STRING:  # Dims stay integers, so that arithmetic on them is always exact
+            return x if self.dtype in (dtypes.INT32, dtypes.INT64) else None
+        if x.dtype.kind not in "biuf" or self.dtype.kind not in "biuf":
+            return None
+        if x.dtype.kind == "f" and self.dtype.kind in "iu":
+            low, high = dtypes.finite_range(self.dtype)
+            if not ((x.astype(FLOAT64) >= low) & (x.astype(FLOAT64) < high)).all():
+                return None
+        return x.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class Bitcast(Elementwise):
+    """The same bits as another type of the same width."""
+
+    dtype: DType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        (x,) = operands
+        if dtypes.bit_width(x.dtype) != dtypes.bit_width(self.dtype):
+            raise ShapeError(f"cannot reinterpret {x} as {self.dtype}: the widths differ")
+        return TensorType(self.dtype, x.shape)
+
+
+def _typed(*operands: Operand) -> list[Value]:
+    """Python numbers take the type of the values beside them."""
+    dtype = next((x.dtype for x in operands if isinstance(x, Value)), None)
+    return [x if isinstance(x, Value) else constant(x, dtype) for x in operands]
+
+
+def broadcast_together(*values: Value) -> list[Value]:
+    shape = broadcast_shapes(*(x.shape for x in values))
+    return [broadcast_to(x, shape) for x in values]
+
+
+def unary(name: UnaryName, x: Value) -> Value:
+    return apply(Unary(name), x)
+
+
+def binary(name: BinaryName, a: Operand, b: Operand) -> Value:
+    return apply(Binary(name), *broadcast_together(*_typed(a, b)))
+
+
+def compare(name: CompareName, a: Operand, b: Operand) -> Value:
+    return apply(Compare(name), *broadcast_together(*_typed(a, b)))
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    """One of `a` and `b` must be a Value, to give the type."""
+    return apply(Select(), *broadcast_together(condition, *_typed(a, b)))
+
+
+def convert(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else apply(Convert(dtype), x)
+
+
+def widen(x: Value) -> Value:
+    """`x` in at least float32."""
+    return convert(x, dtypes.at_least_float32(x.dtype))
+
+
+def bitcast(x: Value, dtype: DType) -> Value:
+    return x if x.dtype == dtype else apply(Bitcast(dtype), x)
+
+
+def integer_pow(x: Value, exponent: int) -> Value:
+    return apply(IntegerPow(exponent), x)
+
+
+def clip(x: Value, low: Operand, high: Operand) -> Value:
+    return minimum(maximum(x, low), high)
+
+
+def is_nan(x: Value) -> Value:
+    return not_equal(x, x)
+
+
+exp, log, sqrt, rsqrt = (partial(unary, name) for name in ("exp", "log", "sqrt", "rsqrt"))
+tanh, sigmoid, floor, ceil = (partial(unary, name) for name in ("tanh", "logistic", "floor", "ceil"))
+stop_gradient = partial(unary, "stop_gradient")
+maximum, minimum = partial(binary, "max"), partial(binary, "min")
+equal, not_equal = partial(compare, "eq"), partial(compare, "ne")

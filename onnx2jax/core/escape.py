@@ -1,0 +1,52 @@
+"""Ops that the compiler cannot see into."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from onnx2jax.core.dtypes import STRING, Array
+from onnx2jax.core.graph import Node, Op, TensorType, Value, apply_many
+
+
+@dataclass(frozen=True)
+class Host(Op):
+    """NumPy code for what XLA has no form of: strings, maps and images. It runs between programs."""
+
+    function: Callable[..., Sequence[Array]]
+    results: tuple[TensorType, ...]
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return self.results
+
+
+@dataclass(frozen=True)
+class Custom(Op):
+    """A user's JAX function, from arrays to a tuple of arrays."""
+
+    function: Callable[..., Sequence[object]]
+    results: tuple[TensorType, ...]
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return self.results
+
+
+@dataclass(frozen=True)
+class Barrier(Op):
+    """The identity, but XLA must store the tensor rather than recompute it inside each user."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+
+def host(
+    function: Callable[..., Sequence[Array]], inputs: Sequence[Value], results: Sequence[TensorType]
+) -> tuple[Value, ...]:
+    """`function` takes NumPy arrays and returns one per result. Strings are object arrays of str.
+
+    For a result whose size depends on the data, compute the size in a first call and `read_sizes` it.
+    """
+    return apply_many(Host(function, tuple(results)), *inputs)
+
+
+def runs_on_host(node: Node) -> bool:
+    """Other ops run there too when they move or compare strings, through their `fold`."""
+    return isinstance(node.op, Host) or any(x.dtype == STRING for x in (*node.inputs, *node.outputs))

@@ -1,0 +1,331 @@
+"""The core graph: values, the nodes that make them, and `apply`, which checks and folds as it builds.
+
+There is no builder object. A value points to its node and a node to its operands, so a graph is
+whatever its outputs reach, and unused work costs nothing.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+from collections.abc import Callable, Container, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from types import EllipsisType
+from typing import ClassVar, NoReturn, TypeAlias
+
+import numpy as np
+
+from onnx2jax import core
+from onnx2jax.core.dim import Dim, Shape, Size, is_static, product, static
+from onnx2jax.core.dtypes import STRING, Array, DType, dtype_name
+
+MAX_FOLDED_SIZE = 1024
+
+# The name of the ONNX node being expanded. New nodes remember it, for errors and profiles.
+origin: ContextVar[str] = ContextVar("origin", default="")
+next_serial: Callable[[], int] = itertools.count().__next__
+
+
+@dataclass(frozen=True, slots=True)
+class TensorType:
+    dtype: DType
+    shape: Shape
+
+    def __repr__(self) -> str:
+        return f"{dtype_name(self.dtype)}[{', '.join(map(str, self.shape))}]"
+
+
+class Op:
+    """A core op: a frozen dataclass of attributes, with a shape rule."""
+
+    folds_dims: ClassVar[bool] = False  # whether `fold` accepts object arrays that hold Dims
+
+    def infer(self, *operands: TensorType) -> TensorType | tuple[TensorType, ...]:
+        raise NotImplementedError
+
+    def fold(self, *operands: Array) -> Array | None:
+        """The result in NumPy, or None to leave the work to run time."""
+        return None
+
+
+class Node:
+    __slots__ = ("inputs", "op", "origin", "outputs", "serial", "varies")
+
+    def __init__(self, op: Op, inputs: tuple[Value, ...], types: Iterable[TensorType]) -> None:
+        self.op = op
+        self.inputs = inputs
+        self.outputs = tuple(Value(self, type_) for type_ in types)
+        self.origin = origin.get()
+        self.serial = next_serial()  # an operand is always older than its user
+        self.varies: bool = isinstance(op, Parameter) or any(x.node.varies for x in inputs)
+
+
+Operand: TypeAlias = "Value | Dim | float"
+Index: TypeAlias = "int | slice | EllipsisType | None"
+
+
+class Value:
+    """A tensor in the core graph. Its operators broadcast as NumPy's do, but never promote types.
+
+    `data` holds the elements if they are known; symbolic ones are Dims in an object array.
+    `==` is identity: use `core.equal` for elements.
+    """
+
+    __slots__ = ("data", "node", "type")
+    __array_ufunc__ = None  # so that NumPy scalars defer to the reflected operators
+
+    def __init__(self, node: Node, type_: TensorType) -> None:
+        self.node = node
+        self.type = type_
+        self.data: Array | None = None
+
+    @property
+    def op(self) -> Op:
+        return self.node.op
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def rank(self) -> int:
+        return len(self.type.shape)
+
+    @property
+    def size(self) -> Size:
+        return product(self.type.shape)
+
+    def __repr__(self) -> str:
+        return repr(self.type)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a core value has no truth value; compare with None, or use core.where")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a core value is not iterable; use core.unstack")
+
+    def __getitem__(self, index: Index | tuple[Index, ...]) -> Value:
+        return core.subscript(self, index if isinstance(index, tuple) else (index,))
+
+    def __neg__(self) -> Value:
+        return core.unary("neg", self)
+
+    def __abs__(self) -> Value:
+        return core.unary("abs", self)
+
+    def __invert__(self) -> Value:
+        return core.unary("not", self)
+
+    def __add__(self, other: Operand) -> Value:
+        return core.binary("add", self, other)
+
+    def __radd__(self, other: Operand) -> Value:
+        return core.binary("add", other, self)
+
+    def __sub__(self, other: Operand) -> Value:
+        return core.binary("sub", self, other)
+
+    def __rsub__(self, other: Operand) -> Value:
+        return core.binary("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return core.binary("mul", self, other)
+
+    def __rmul__(self, other: Operand) -> Value:
+        return core.binary("mul", other, self)
+
+    def __truediv__(self, other: Operand) -> Value:
+        """Integers divide toward zero."""
+        return core.binary("div", self, other)
+
+    def __rtruediv__(self, other: Operand) -> Value:
+        return core.binary("div", other, self)
+
+    def __and__(self, other: Operand) -> Value:
+        return core.binary("and", self, other)
+
+    def __or__(self, other: Operand) -> Value:
+        return core.binary("or", self, other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return core.binary("xor", self, other)
+
+    def __matmul__(self, other: Value) -> Value:
+        return core.matmul(self, other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return core.compare("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return core.compare("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return core.compare("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return core.compare("le", other, self)
+
+
+@dataclass(frozen=True, eq=False)
+class Parameter(Op):
+    """An input of the model or of a loop body. `limits` bound an integer's value, as a loop counter's."""
+
+    type: TensorType
+    name: str = field(default="", repr=False)
+    limits: tuple[float, float] = field(default=(-np.inf, np.inf), repr=False)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True)
+class Weight(Op):
+    """A tensor of the file that is an argument of the program, so nothing folds through it."""
+
+    name: str
+    type: TensorType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return self.type
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Constant(Op):
+    """Part of the program. `value` may be more precise than `dtype`, for when the graph is widened."""
+
+    value: Array
+    dtype: DType
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(self.dtype, self.value.shape)
+
+    @cached_property
+    def _text(self) -> str:
+        if self.value.size <= 8:
+            return f"Constant({self.value.tolist()}, {self.infer()})"
+        content = repr(self.value.tolist()).encode() if self.value.dtype == STRING else self.value.tobytes()
+        return f"Constant(#{hashlib.blake2b(content, digest_size=16).hexdigest()}, {self.infer()})"
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Constant) and self._text == other._text
+
+
+def holds_dims(value: Value) -> bool:
+    return value.data is not None and value.data.dtype == STRING and value.dtype != STRING
+
+
+def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
+    """The results of `op`. A small result of known operands is computed now."""
+    types = op.infer(*(x.type for x in inputs))
+    if not isinstance(types, TensorType):
+        return Node(op, inputs, types).outputs
+    data = _fold(op, inputs, types)
+    if data is not None and not isinstance(op, Constant | core.Broadcast):  # rewrites look for broadcasts
+        op, inputs = Constant(data, types.dtype), ()
+    outputs = Node(op, inputs, (types,)).outputs
+    outputs[0].data = data
+    return outputs
+
+
+def apply(op: Op, *inputs: Value) -> Value:
+    return apply_many(op, *inputs)[0]
+
+
+def _fold(op: Op, inputs: Sequence[Value], result: TensorType) -> Array | None:
+    if isinstance(op, Constant):
+        return _settled(op.value, op.dtype)
+    arrays = [x.data for x in inputs if x.data is not None]
+    if len(arrays) < len(inputs) or not is_static(result.shape):
+        return None
+    if max(static((product(result.shape), *result.shape))) > MAX_FOLDED_SIZE:
+        return None
+    if not op.folds_dims and any(map(holds_dims, inputs)):
+        return None
+    with np.errstate(all="ignore"):
+        data = op.fold(*arrays)
+    return None if data is None else _settled(np.asarray(data), result.dtype)
+
+
+def _settled(data: Array, dtype: DType) -> Array:
+    """`data` in its own dtype, unless it holds Dims."""
+    if data.dtype == dtype or (data.dtype == STRING and any(isinstance(x, Dim) for x in data.flat)):
+        return data
+    if data.dtype == STRING:
+        data = np.array(data.tolist()).reshape(data.shape)
+    with np.errstate(all="ignore"):
+        return data.astype(dtype)
+
+
+def ancestors(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Node]:
+    """The nodes needed to compute `outputs` from `stop`, operands first."""
+    seen: set[Node] = set()
+    pending = list(outputs)
+    while pending:
+        value = pending.pop()
+        if value.node not in seen and value not in stop:
+            seen.add(value.node)
+            pending.extend(value.node.inputs)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """What lies between `inputs` and `outputs`. An input may be any value: the graph is cut there."""
+
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors(self.outputs, set(self.inputs))
+
+    @cached_property
+    def users(self) -> dict[Value, list[Node | None]]:
+        """Each value's uses. None stands for a use as an output."""
+        users: dict[Value, list[Node | None]] = {}
+        for node in self.nodes:
+            for x in node.inputs:
+                users.setdefault(x, []).append(node)
+        for x in self.outputs:
+            users.setdefault(x, []).append(None)
+        return users
+
+    @cached_property
+    def digest(self) -> str:
+        """Equal for graphs that compute the same thing in the same way."""
+        return hashlib.blake2b("\n".join(self._lines()).encode(), digest_size=16).hexdigest()
+
+    def _lines(self) -> list[str]:
+        names = {x: f"%{i}" for i, x in enumerate(self.inputs)}
+        fresh = itertools.count(len(self.inputs))
+        lines = [f"inputs {', '.join(f'{names[x]}: {x}' for x in self.inputs)}"]
+        for node in self.nodes:
+            operands = "".join(f" {names[x]}" for x in node.inputs)
+            names.update((y, f"%{next(fresh)}") for y in node.outputs)
+            lines.append(f"{', '.join(f'{names[y]}: {y}' for y in node.outputs)} = {node.op}{operands}")
+        return [*lines, f"outputs {', '.join(names[y] for y in self.outputs)}"]
+
+    def listing(self) -> str:
+        """A line per node, with the bodies of loops and branches indented beneath theirs."""
+        first, *middle, last = self._lines()
+        lines = [first]
+        for node, line in zip(self.nodes, middle, strict=True):
+            lines.append(f"{line}  # {node.origin}" if node.origin else line)
+            for body in (x for x in vars(node.op).values() if isinstance(x, Graph)):
+                lines.extend(f"    {inner}" for inner in body.listing().splitlines())
+        return "\n".join([*lines, last])
+
+    def __repr__(self) -> str:
+        return f"Graph(#{self.digest})"

@@ -1,0 +1,114 @@
+"""What an operator can ask of the expansion around it: the values of tensors, and random keys."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from onnx2jax.core.dim import Dim, Shape, Size
+from onnx2jax.core.dtypes import INT64, UINT32, Array, DType, is_integer
+from onnx2jax.core.elementwise import convert
+from onnx2jax.core.errors import ShapeError, Undecided
+from onnx2jax.core.graph import Value, apply, holds_dims
+from onnx2jax.core.sources import FoldIn, Random, constant
+
+
+class Resolver(Protocol):
+    """At load nothing can be read and sizes are invented. In a call it is the other way round."""
+
+    def read(self, value: Value, optional: bool) -> Array | None:
+        """Compute `value` now. If it is a tracer: None when `optional`, else DynamicShapeError."""
+
+    def invent(self) -> Dim:
+        """A new symbol, for a size that cannot be read."""
+
+
+@dataclass(frozen=True)
+class Scope:
+    resolver: Resolver
+    key: Value
+    stream: int = 0  # tells the current node's random numbers from other nodes'
+    branch_start: int | None = None  # the serial from which values are inside a run-time branch
+
+
+_scope: ContextVar[Scope] = ContextVar("scope")
+
+
+def current_scope() -> Scope:
+    return _scope.get()
+
+
+@contextmanager
+def within(scope: Scope) -> Iterator[None]:
+    token = _scope.set(scope)
+    try:
+        yield
+    finally:
+        _scope.reset(token)
+
+
+def try_read(value: Value, optional: bool = True) -> Array | None:
+    """Like `read`, but None if a JAX transformation hides the elements."""
+    if holds_dims(value):
+        raise Undecided("symbolic sizes are needed as numbers")
+    if value.data is not None:
+        return value.data
+    scope = current_scope()
+    if scope.branch_start is not None and value.node.serial > scope.branch_start:
+        raise Undecided("a value is needed inside a branch that may not be taken")
+    return scope.resolver.read(value, optional)
+
+
+def read(value: Value) -> Array:
+    """The elements of a small tensor that decides a shape.
+
+    If they depend on data, a direct call computes them and goes on in a new stage, specialised
+    to them. So read as little as possible: a count rather than a mask.
+    """
+    data = try_read(value, optional=False)
+    assert data is not None
+    return data
+
+
+def read_ints(value: Value) -> tuple[int, ...]:
+    return tuple(int(x) for x in read(value).flat)
+
+
+def read_dims(value: Value) -> Shape:
+    """Integers of either sign, some of which may be symbolic."""
+    if value.data is None or not holds_dims(value):
+        return read_ints(value)
+    return tuple(x if isinstance(x, Dim) else int(x) for x in value.data.flat)
+
+
+def read_sizes(value: Value) -> Shape:
+    """Integers that cannot be negative, so that at load new symbols can stand for unknown ones."""
+    try:
+        return read_dims(value if is_integer(value.dtype) else convert(value, INT64))
+    except Undecided:
+        return tuple(unknown_size() for _ in range(min(int(value.size), 64)))
+
+
+def read_size(value: Value) -> Size:
+    sizes = read_sizes(value)
+    if len(sizes) != 1:
+        raise ShapeError(f"expected one number, not {value}")
+    return sizes[0]
+
+
+def unknown_size() -> Dim:
+    """At load, a new symbol. In a call it raises Undecided, so use it only after a read has."""
+    return current_scope().resolver.invent()
+
+
+def fold_in(key: Value, data: Value | int) -> Value:
+    return apply(FoldIn(), key, constant(data % 2**32, UINT32) if isinstance(data, int) else data)
+
+
+def random(
+    distribution: Literal["normal", "uniform"], shape: Sequence[Size], dtype: DType, seed: int = 0
+) -> Value:
+    """Numbers that are independent for each ONNX node, loop iteration and `seed`."""
+    scope = current_scope()
+    return apply(Random(distribution, tuple(shape), dtype), fold_in(fold_in(scope.key, scope.stream), seed))

@@ -1,0 +1,1 @@
+"""The com.microsoft domain: the fused and quantized operators of ONNX Runtime."""

@@ -1,0 +1,125 @@
+"""The table of operators. An operator is a function, and its signature is its schema.
+
+Inputs are positional; an omitted optional one is None. Attributes are keywords: ints, floats and
+strs, tuples of them, NumPy arrays for tensors, and Subgraphs. The keyword `output_count`, if the
+function has it, receives the node's number of outputs. A function may return more outputs than
+the node uses, at no cost.
+
+A function serves from its `since` opset until the next one registered. Attributes are checked
+against the node's own schema version first, so a version that only adds some needs no adapter.
+
+The annotations below mark inputs with a special role. All but Fixed say that the input decides a
+shape, so that constants which feed it are part of the program and not weights.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Protocol, TypeAlias, TypeVar, get_args, get_type_hints
+
+from onnx2jax import core
+from onnx2jax.core import Item, ShapeError, Size, Value
+
+MICROSOFT = "com.microsoft"
+ML = "ai.onnx.ml"
+
+Result: TypeAlias = Item | Sequence[Item | None]
+_Function = TypeVar("_Function", bound=Callable[..., Result])
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    """`convert` turns the input into what the function receives."""
+
+    convert: Callable[[Value], object] = lambda value: value
+    decides_shape: bool = True
+
+
+def _read_int(value: Value) -> int:
+    numbers = core.read_ints(value)
+    if len(numbers) != 1:
+        raise ShapeError(f"expected one number, not {value}")
+    return numbers[0]
+
+
+Int: TypeAlias = Annotated[int, Role(_read_int)]
+Ints: TypeAlias = Annotated[Sequence[int], Role(core.read_ints)]
+Dims: TypeAlias = Annotated[Sequence[Size], Role(core.read_dims)]  # of either sign, maybe symbolic
+Sizes: TypeAlias = Annotated[Sequence[Size], Role(core.read_sizes)]  # never negative, maybe symbolic
+Count: TypeAlias = Annotated[int | core.Dim, Role(core.read_size)]  # one such size
+Static: TypeAlias = Annotated[Value, Role()]  # the function reads it, if and when it must
+Fixed: TypeAlias = Annotated[Value, Role(decides_shape=False)]  # a statistic or a scale: not trainable
+
+
+class Subgraph(Protocol):
+    """A graph attribute. Calling it expands the graph on these inputs, with outer names in scope."""
+
+    def __call__(self, *inputs: Item) -> list[Item]: ...
+
+    @property
+    def output_dtypes(self) -> Sequence[core.dtypes.DType | None]:
+        """As the file declares them."""
+
+
+@dataclass(frozen=True)
+class Operator:
+    function: Callable[..., Result]
+    since: int
+
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.function)
+
+    @cached_property
+    def inputs(self) -> list[inspect.Parameter]:
+        return [p for p in self.signature.parameters.values() if p.kind < p.KEYWORD_ONLY]
+
+    @cached_property
+    def _hints(self) -> dict[str, tuple[object, ...]]:
+        """Each input's annotation, with the members of a union and the marks on them."""
+        hints = get_type_hints(self.function, include_extras=True)
+        members = {p.name: (hints.get(p.name), *get_args(hints.get(p.name))) for p in self.inputs}
+        return {name: (*ms, *(mark for m in ms for mark in get_args(m))) for name, ms in members.items()}
+
+    def input(self, index: int) -> inspect.Parameter | None:
+        if index < len(self.inputs):
+            return self.inputs[index]
+        return (
+            self.inputs[-1]
+            if self.inputs and self.inputs[-1].kind == self.inputs[-1].VAR_POSITIONAL
+            else None
+        )
+
+    def role(self, index: int) -> Role | None:
+        parameter = self.input(index)
+        hints = self._hints[parameter.name] if parameter else ()
+        return next((hint for hint in hints if isinstance(hint, Role)), None)
+
+    def accepts(self, index: int, item: Item | None) -> bool:
+        """Whether the annotation allows this kind of value. An input without one is a tensor."""
+        parameter = self.input(index)
+        if parameter is None:
+            return item is None
+        hints = self._hints[parameter.name]
+        if isinstance(item, Value) and (hints == (None,) or self.role(index)):
+            return True
+        return type(item) in hints
+
+
+OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+
+
+def operator(name: str, *, since: int = 1, domain: str = "") -> Callable[[_Function], _Function]:
+    def register(function: _Function) -> _Function:
+        versions = OPERATORS.setdefault((domain, name), [])
+        assert all(known.since != since for known in versions), f"{name} {since} is registered twice"
+        versions.append(Operator(function, since))
+        versions.sort(key=lambda known: known.since)
+        return function
+
+    return register
+
+
+def find_operator(domain: str, name: str, opset: int) -> Operator | None:
+    return next((op for op in reversed(OPERATORS.get((domain, name), [])) if op.since <= opset), None)
