@@ -1,0 +1,133 @@
+"""Cast, CastLike and BitCast."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from onnx2jax import core
+from onnx2jax.core import InputError, InvalidModelError, TensorType, Value, dtypes
+from onnx2jax.core.dtypes import FLOAT8_E8M0, FLOAT32, FLOAT64, INT32, STRING, UINT8, Array, DType
+from onnx2jax.ops.registry import operator
+
+# The names that `to` takes before opset 6, in the order of their codes.
+_TYPE_NAMES = "FLOAT UINT8 INT8 UINT16 INT16 INT32 INT64 STRING BOOL FLOAT16 DOUBLE UINT32 UINT64"
+_TYPE_CODES = {name: code for code, name in enumerate(_TYPE_NAMES.split(), start=1)}
+
+# What to add to a float32's 23 bits of fraction, so that a carry out of them means rounding up.
+_ROUNDING_OFFSETS = {"down": 0, "nearest": 1 << 22, "up": (1 << 23) - 1}
+
+
+@operator("Cast", since=24)
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast_to(x, dtypes.from_onnx(to), saturate, round_mode)
+
+
+@operator("Cast", since=6)
+def cast_6(x: Value, *, to: int, saturate: int = 1) -> Value:
+    return _cast_before_24(x, dtypes.from_onnx(to), saturate)
+
+
+@operator("Cast", since=1)
+def cast_1(x: Value, *, to: str) -> Value:
+    core.check_choice("to", to, _TYPE_CODES)
+    return cast(x, to=_TYPE_CODES[to])
+
+
+@operator("CastLike", since=24)
+def cast_like(x: Value, target: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return cast_to(x, target.dtype, saturate, round_mode)
+
+
+@operator("CastLike", since=15)
+def cast_like_15(x: Value, target: Value, *, saturate: int = 1) -> Value:
+    return _cast_before_24(x, target.dtype, saturate)
+
+
+@operator("BitCast", since=26)
+def bit_cast(x: Value, *, to: int) -> Value:
+    dtype = dtypes.from_onnx(to)
+    if STRING in (x.dtype, dtype):
+        raise InvalidModelError("strings have no bit pattern to reinterpret")
+    return core.bitcast(x, dtype)
+
+
+def cast_to(x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Value:
+    """ONNX's conversion between any two types. `core.convert` is the same between the usual ones."""
+    core.check_choice("round_mode", round_mode, _ROUNDING_OFFSETS)
+    if x.dtype == dtype:
+        return x
+    if dtype == STRING:
+        return core.host(_format_numbers, [x], [TensorType(STRING, x.shape)])[0]
+    if x.dtype == STRING:
+        parsed = TensorType(FLOAT32 if _is_small_float(dtype) else dtype, x.shape)
+        (x,) = core.host(partial(_parse_numbers, dtype=parsed.dtype), [x], [parsed])
+    if dtype == FLOAT8_E8M0:
+        return _to_power_of_two(core.widen(x), saturate, round_mode)
+    if _is_small_float(dtype):
+        x = core.widen(x)
+        if saturate or dtypes.bit_width(dtype) < 8:
+            x = core.clip(x, *dtypes.finite_range(dtype))
+    elif dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtypes.bit_width(dtype) < 32:
+        x = core.convert(x, INT32)  # out of range is undefined, and other runtimes wrap around
+    return core.convert(x, dtype)
+
+
+def _is_small_float(dtype: DType) -> bool:
+    return dtypes.is_float(dtype) and dtype not in dtypes.STANDARD_FLOATS
+
+
+def _cast_before_24(x: Value, dtype: DType, saturate: int) -> Value:
+    """An infinity does not saturate in the types without a negative zero: it becomes NaN."""
+    if dtype.name.endswith("fnuz") and dtypes.is_float(x.dtype):
+        x = core.widen(x)
+        x = core.where(core.equal(abs(x), math.inf), math.nan, x)
+    return cast_to(x, dtype, saturate)
+
+
+def _to_power_of_two(x: Value, saturate: int, round_mode: str) -> Value:
+    """float8e8m0 is a float32's exponent field. Its least value is subnormal, so this works on bits."""
+    single = core.convert(x, FLOAT32)
+    bits = core.bitcast(single, INT32) & 0x7FFFFFFF
+    if x.dtype == FLOAT64:  # rounding to an odd fraction keeps the second rounding right
+        excess = abs(core.convert(single, FLOAT64)) - abs(x)
+        bits = core.where(abs(excess) > 0, (bits - core.convert(excess > 0, INT32)) | 1, bits)
+    least, infinity = 1 << 22, 0xFF << 23
+    ranked = core.where(bits < 2 * least, 2 * core.maximum(bits - least, 0), core.minimum(bits, infinity))
+    code = core.binary("shift_right", ranked + _ROUNDING_OFFSETS[round_mode], 23)
+    if saturate:
+        code = core.where(bits > infinity, 0xFF, core.minimum(code, 0xFE))
+    else:
+        code = core.where(bits < least, 0xFF, code)
+    return core.bitcast(core.convert(code, UINT8), FLOAT8_E8M0)
+
+
+def _format_number(number: float) -> str:
+    """As ONNX Runtime writes it, since models look such strings up in tables."""
+    if isinstance(number, int):
+        return str(int(number))
+    if math.isnan(number):
+        return "NaN"
+    return f"{number:.8g}".replace("inf", "INF")
+
+
+def _format_numbers(x: Array) -> list[Array]:
+    numbers = x.astype(FLOAT64) if dtypes.is_float(x.dtype) else x
+    return [np.array([_format_number(n) for n in numbers.ravel().tolist()], STRING).reshape(x.shape)]
+
+
+def _parse_number(text: str, whole: bool) -> float:
+    """An integer is read exactly, and wraps around at 64 bits."""
+    try:
+        if not whole:
+            return float(text)
+        return (int(text) if text.strip().lstrip("+-").isdigit() else int(float(text))) % 2**64
+    except (ValueError, OverflowError):
+        raise InputError(f"cannot read {text!r} as {'an integer' if whole else 'a number'}") from None
+
+
+def _parse_numbers(x: Array, dtype: DType) -> list[Array]:
+    whole = dtypes.is_integer(dtype)
+    numbers = np.array([_parse_number(text, whole) for text in x.flat], np.uint64 if whole else FLOAT64)
+    with np.errstate(over="ignore"):
+        return [numbers.astype(dtype).reshape(x.shape)]
