@@ -156,8 +156,8 @@ def reshape(x: Value, shape: Sequence[Size]) -> Value:
     if -1 in shape:
         axis = shape.index(-1)
         have, want = list(x.shape), []
-        for size in without(shape, [axis]):  # cancelling first keeps symbolic sizes readable
-            if size in have and size != 0:
+        for size in without(shape, [axis]):  # cancelling first serves symbolic sizes and empty batches
+            if size in have:
                 have.remove(size)
             else:
                 want.append(size)

@@ -10,15 +10,24 @@ from onnx2jax.core.dim import Dim, Shape, Size
 from onnx2jax.core.dtypes import INT64, UINT32, Array, DType, is_integer
 from onnx2jax.core.elementwise import convert
 from onnx2jax.core.errors import ShapeError, Undecided
-from onnx2jax.core.graph import Value, apply, holds_dims
+from onnx2jax.core.graph import MAX_FOLDED_SIZE, Value, apply, holds_dims
+from onnx2jax.core.layout import Concat
 from onnx2jax.core.sources import FoldIn, Random, constant
 
 
 class Resolver(Protocol):
     """At load nothing can be read and sizes are invented. In a call it is the other way round."""
 
+    can_read: bool
+
     def read(self, value: Value, optional: bool) -> Array | None:
         """Compute `value` now. If it is a tracer: None when `optional`, else DynamicShapeError."""
+
+    def keep(self, values: Sequence[Value]) -> None:
+        """End a stage that computes `values`, so that later stages start from them."""
+
+    def feed(self, array: Array) -> Value:
+        """A constant that is an argument of its stage, so that other values reuse the compilation."""
 
     def invent(self) -> Dim:
         """A new symbol, for a size that cannot be read."""
@@ -87,7 +96,11 @@ def read_sizes(value: Value) -> Shape:
     try:
         return read_dims(value if is_integer(value.dtype) else convert(value, INT64))
     except Undecided:
-        return tuple(unknown_size() for _ in range(min(int(value.size), 64)))
+        if isinstance(value.op, Concat) and value.rank == 1:  # the other parts may be known
+            return tuple(size for part in value.node.inputs for size in read_sizes(part))
+        if int(value.size) > MAX_FOLDED_SIZE:
+            raise
+        return tuple(unknown_size() for _ in range(value.size))
 
 
 def read_size(value: Value) -> Size:
