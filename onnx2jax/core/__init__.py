@@ -105,6 +105,7 @@ from onnx2jax.core.graph import (
     apply,
     apply_many,
     holds_dims,
+    precompute,
 )
 from onnx2jax.core.indexing import (
     DynamicSlice,
@@ -213,7 +214,7 @@ __all__ = [
     "holds_dims", "host", "identity_of", "integer_pow", "iota", "is_nan", "is_static", "join_branches",
     "log", "matmul", "max_size", "maximum", "min_size", "minimum", "moveaxis", "narrow",
     "normalize_axes", "normalize_axis", "not_equal", "one_hot", "pad", "pad_axis", "parameter",
-    "product", "random", "read", "read_dims", "read_ints", "read_size", "read_sizes", "reduce",
+    "precompute", "product", "random", "read", "read_dims", "read_ints", "read_size", "read_sizes", "reduce",
     "reduce_max", "reduce_mean", "reduce_min", "reduce_prod", "reduce_sum", "reduce_window", "replaced",
     "reshape", "reverse", "rsqrt", "runs_on_host", "same_size", "scan", "scatter", "sigmoid", "softmax",
     "sort", "split", "sqrt", "squeeze", "stack", "static", "stop_gradient", "subscript", "symbol",

@@ -19,9 +19,10 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core.dim import Dim, Shape, Size, is_static, product, static
-from onnx2jax.core.dtypes import STRING, Array, DType, dtype_name
+from onnx2jax.core.dtypes import STRING, Array, DType, dtype_name, is_float
 
 MAX_FOLDED_SIZE = 1024
+MAX_PRECOMPUTED_SIZE = 2**18
 
 # The name of the ONNX node being expanded. New nodes remember it, for errors and profiles.
 origin: ContextVar[str] = ContextVar("origin", default="")
@@ -243,16 +244,31 @@ def apply(op: Op, *inputs: Value) -> Value:
     return apply_many(op, *inputs)[0]
 
 
-def _fold(op: Op, inputs: Sequence[Value], result: TensorType) -> Array | None:
+def precompute(value: Value) -> Value:
+    """`value` as a constant, if NumPy can compute it: for a table larger than `apply` folds."""
+    if value.data is not None or value.node.varies:
+        return value
+    known: dict[Value, Value] = {}
+    for node in ancestors([value]):
+        result, *others = node.outputs
+        inputs = [known[x] for x in node.inputs]
+        data = None if others else _fold(node.op, inputs, result.type, MAX_PRECOMPUTED_SIZE)
+        if data is None:
+            return value
+        known[result] = apply(Constant(data, result.dtype))
+    return known[value]
+
+
+def _fold(op: Op, inputs: Sequence[Value], result: TensorType, limit: int = MAX_FOLDED_SIZE) -> Array | None:
     if isinstance(op, Constant):
         return _settled(op.value, op.dtype)
     arrays = [x.data for x in inputs if x.data is not None]
     if len(arrays) < len(inputs) or not is_static(result.shape):
         return None
-    if max(static((product(result.shape), *result.shape))) > MAX_FOLDED_SIZE:
+    if max(static((product(result.shape), *result.shape))) > limit:
         return None
-    if not op.folds_dims and any(map(holds_dims, inputs)):
-        return None
+    if any(holds_dims(x) and (is_float(x.dtype) or not op.folds_dims) for x in inputs):
+        return None  # arithmetic on Dims is integer arithmetic
     with np.errstate(all="ignore"):
         data = op.fold(*arrays)
     return None if data is None else _settled(np.asarray(data), result.dtype)
