@@ -43,9 +43,9 @@ class Window:
         return replace(self, before=before, after=total - before)
 
     def positions(self, count: Size) -> Value:
-        """[count, taps]: the element that each tap reads. Those in the padding are out of range."""
+        """[taps, count]: the element that each tap reads. Those in the padding are out of range."""
         starts = core.iota(count) * self.stride - self.before
-        return starts[:, None] + core.iota(self.taps) * self.dilation
+        return starts + core.iota(self.taps)[:, None] * self.dilation
 
 
 def spatial_shape(x: Value) -> core.Shape:
@@ -81,6 +81,8 @@ def windows(
 ) -> list[Window]:
     """The windows that ONNX's attributes describe, over spatial axes of these sizes."""
     rank = len(sizes)
+    if len(kernel_shape) != rank:
+        raise ShapeError(f"the kernel {list(kernel_shape)} does not fit the spatial axes {list(sizes)}")
     auto_pad = auto_pad or "NOTSET"
     core.check_choice("auto_pad", auto_pad, ("NOTSET", "VALID", *_SAME))
     pads = per_axis("pads", pads if auto_pad == "NOTSET" else None, 2 * rank, 0)
@@ -131,3 +133,12 @@ def transposed_windows(
         return replace(window, before=before, after=excess - before)
 
     return list(map(cropped, plain, sizes, extras, targets))
+
+
+def tap_positions(axes: Sequence[Window], counts: Sequence[Size]) -> list[Value]:
+    """Each axis's `positions`, shaped to broadcast to [*taps, *counts]."""
+    rank = len(axes)
+    return [
+        core.unsqueeze(window.positions(count), core.without(range(2 * rank), [axis, rank + axis]))
+        for axis, (window, count) in enumerate(zip(axes, counts, strict=True))
+    ]
