@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx2jax.core import dtypes
 from onnx2jax.core.checks import check_sizes, common_shape, normalize_axes, normalize_axis
-from onnx2jax.core.dim import Shape, Size, at_most, product
+from onnx2jax.core.dim import Shape, Size, at_most, max_size, min_size, product
 from onnx2jax.core.dtypes import INT64, STRING, Array
 from onnx2jax.core.elementwise import check_kind, convert, widen
 from onnx2jax.core.errors import ShapeError
@@ -22,6 +22,11 @@ CumulativeName: TypeAlias = Literal["sum", "prod", "max", "logsumexp"]
 Axes: TypeAlias = int | Iterable[int] | None
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_SYMBOLIC = {
+    **_UFUNCS,
+    "max": np.frompyfunc(max_size, 2, 1, identity=None),
+    "min": np.frompyfunc(min_size, 2, 1, identity=None),
+}
 
 
 def identity_of(name: ReduceName, dtype: dtypes.DType) -> float:
@@ -44,10 +49,11 @@ class Reduce(Op):
 
     def fold(self, *operands: Array) -> Array | None:
         (x,) = operands
-        exact = x.dtype.kind in "biu" or (x.dtype == STRING and self.name in ("sum", "prod"))
-        if not x.size or not (exact or x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64)):
+        if not x.size or not (x.dtype.kind in "biuO" or x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64)):
             return None
-        return np.asarray(_UFUNCS[self.name].reduce(x, self.axes), x.dtype if x.dtype == STRING else None)
+        if x.dtype == STRING:
+            return np.asarray(_SYMBOLIC[self.name].reduce(x, self.axes), x.dtype)
+        return np.asarray(_UFUNCS[self.name].reduce(x, self.axes))
 
 
 @dataclass(frozen=True)

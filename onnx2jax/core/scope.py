@@ -6,7 +6,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from onnx2jax.core.dim import Dim, Shape, Size
+import numpy as np
+
+from onnx2jax.core.dim import Dim, Shape, Size, is_static, static
 from onnx2jax.core.dtypes import INT64, UINT32, Array, DType, is_integer
 from onnx2jax.core.elementwise import convert
 from onnx2jax.core.errors import ShapeError, Undecided
@@ -63,6 +65,8 @@ def try_read(value: Value, optional: bool = True) -> Array | None:
         raise Undecided("symbolic sizes are needed as numbers")
     if value.data is not None:
         return value.data
+    if value.size == 0 and is_static(value.shape):
+        return np.empty(static(value.shape), value.dtype)
     scope = current_scope()
     if scope.branch_start is not None and value.node.serial > scope.branch_start:
         raise Undecided("a value is needed inside a branch that may not be taken")
