@@ -1,0 +1,29 @@
+"""The lookup tables of DequantizePacked's `iq1`, `iq2` and `iq3` formats, which the onnx package ships."""
+
+from functools import cache
+
+import numpy as np
+
+from onnx2jax.core.dtypes import Array
+
+_TABLES = {
+    "gguf:iq1_s": "iq1s_grid",
+    "gguf:iq1_m": "iq1s_grid",
+    "gguf:iq2_xxs": "iq2xxs_grid",
+    "gguf:iq2_xs": "iq2xs_grid",
+    "gguf:iq2_s": "iq2s_grid",
+    "gguf:iq3_xxs": "iq3xxs_grid",
+    "gguf:iq3_s": "iq3s_grid",
+}
+
+
+@cache
+def codebook(format_: str) -> Array | None:
+    """A row of values for each index. None if the format has no such table."""
+    if format_ not in _TABLES:
+        return None
+    from onnx.reference.ops._gguf_codebooks import CODEBOOKS  # slow to import, and seldom needed
+
+    width, levels, bits, digits = CODEBOOKS[_TABLES[format_]]
+    stream = np.unpackbits(np.frombuffer(bytes.fromhex(digits), np.uint8), bitorder="little")
+    return np.take(levels, stream.reshape(-1, width, bits) @ 2 ** np.arange(bits))

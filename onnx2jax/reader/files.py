@@ -1,0 +1,110 @@
+"""Parses whatever `load` is given, and says what a file is when it is not a model."""
+
+import io
+import os
+import re
+import sys
+import warnings
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, TypeAlias
+
+import onnx
+
+from onnx2jax.core import InvalidModelError
+
+if TYPE_CHECKING:
+    import onnx_ir
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto | onnx_ir.Model"
+
+_IMPOSTORS = {
+    rb"version https://git-lfs": "is a Git LFS pointer, not the model itself. Run `git lfs pull`",
+    rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head)": (
+        "is an HTML page. Download the raw file, not the page that shows it"
+    ),
+    rb"PK\x03\x04": "is a zip archive, such as a PyTorch checkpoint. Unpack it, or use torch.onnx.export",
+    rb"\x80[\x02-\x05]": "is a pickle, such as a PyTorch checkpoint. Export it with torch.onnx.export",
+    rb"(?s)....ORTM": "is in ONNX Runtime's .ort format. Load the .onnx file that it was made from",
+    rb"(?s)....TFL3": "is a TensorFlow Lite model. Convert it to ONNX first",
+    rb'(?s)....\x00{4}\{\s*"': "is a safetensors file, with weights but no graph. Export the model to ONNX",
+    rb"GGUF": "is a GGUF file. Export the model to ONNX",
+    rb"\x89HDF": "is an HDF5 file, such as a Keras model. Convert it to ONNX first",
+    rb"\x1f\x8b": "is compressed with gzip. Decompress it first",
+}
+_TEXT_FORMATS = {rb"\s*\{": "json", rb"\s*<\s*\w+\s*:": "onnxtxt", rb"\s*(#|ir_version\s*:)": "textproto"}
+
+
+def parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
+    """A proto that is ours to change, and the file it came from, if any."""
+    if isinstance(source, onnx.ModelProto):
+        copy = onnx.ModelProto()
+        copy.CopyFrom(source)
+        return _checked(copy, "the ModelProto"), None
+    if isinstance(source, bytes | bytearray | memoryview):
+        return _from_bytes(bytes(source), "the data", ""), None
+    if isinstance(source, str | os.PathLike):
+        path = Path(os.path.abspath(os.path.expanduser(source)))
+        return _from_bytes(_read(path), f'"{os.fspath(source)}"', path.suffix), path
+    if "onnx_ir" in sys.modules:  # slow to import, and whoever holds one of its models has done so
+        import onnx_ir
+
+        if isinstance(source, onnx_ir.Model):
+            return _checked(onnx_ir.to_proto(source), "the model"), None
+    if isinstance(source, io.TextIOBase):
+        raise InvalidModelError('the file is open as text. Open it with mode "rb", or pass its path')
+    if not hasattr(source, "read"):
+        raise InvalidModelError(
+            f"cannot load a {type(source).__name__}: pass a path, bytes, an open file or a ModelProto"
+        )
+    name = getattr(source, "name", None)
+    try:
+        content = source.read()
+    except (OSError, ValueError) as error:
+        raise InvalidModelError(f"cannot read the open file: {error}") from None
+    if isinstance(name, str) and os.path.isfile(name):
+        return _from_bytes(content, f'"{name}"', Path(name).suffix), Path(os.path.abspath(name))
+    return _from_bytes(content, "the file", ""), None
+
+
+class MissingModelError(InvalidModelError, FileNotFoundError):
+    """Also a FileNotFoundError, which is what callers of a loader expect to catch."""
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise MissingModelError(f'"{path}" does not exist') from None
+    except IsADirectoryError:
+        raise InvalidModelError(f'"{path}" is a folder. Pass the .onnx file in it') from None
+    except (OSError, ValueError) as error:
+        raise InvalidModelError(f'cannot read "{path}": {error}') from None
+
+
+def _from_bytes(content: bytes, label: str, suffix: str) -> onnx.ModelProto:
+    if not content:
+        raise InvalidModelError(f"{label} is empty. Download or export it again")
+    for magic, diagnosis in _IMPOSTORS.items():
+        if re.match(magic, content[:256]):
+            raise InvalidModelError(f"{label} {diagnosis}")
+    registry = onnx.serialization.registry
+    sniffed = next((name for start, name in _TEXT_FORMATS.items() if re.match(start, content[:256])), None)
+    form = sniffed or registry.get_format_from_file_extension(suffix.lower()) or "protobuf"
+    try:
+        with warnings.catch_warnings(action="ignore"):  # onnx calls its text format experimental
+            text = content.removeprefix(b"\xef\xbb\xbf") if form != "protobuf" else content
+            proto = registry.get(form).deserialize_proto(text, onnx.ModelProto())
+    except Exception as error:  # each format's parser has errors of its own
+        detail = "" if form == "protobuf" else f" ({form}: {str(error)[:200]})"
+        raise InvalidModelError(
+            f"{label} is not an ONNX model, or is cut short or corrupt{detail}. Download or export it again"
+        ) from None
+    return _checked(proto, label)
+
+
+def _checked(proto: onnx.ModelProto, label: str) -> onnx.ModelProto:
+    if not proto.HasField("graph"):
+        raise InvalidModelError(f"{label} has no graph: it is empty, cut short, or not an ONNX model")
+    if not proto.opset_import and proto.ir_version >= 3:
+        raise InvalidModelError(f"{label} names no opset: it may be cut short. Download or export it again")
+    return proto

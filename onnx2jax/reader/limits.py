@@ -1,0 +1,13 @@
+"""A file is untrusted. Each limit is far above any real model, and passing it brings a quick refusal."""
+
+from onnx2jax.core import UnsupportedError
+
+MAX_NESTING = 32  # subgraphs and function calls, one inside another
+MAX_NODES = 1_000_000  # after inlining functions
+MAX_RANK = 64
+MAX_SPARSE_BYTES = 2**31  # of all sparse tensors together, once dense
+
+
+def check_limit(what: str, count: int, limit: int) -> None:
+    if count > limit:
+        raise UnsupportedError(f"the model has more than {limit:,} {what}, which is the limit")

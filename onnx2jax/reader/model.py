@@ -1,0 +1,41 @@
+"""The reader's entry point."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import onnx
+
+from onnx2jax.core.dtypes import Array
+from onnx2jax.reader.convert import Converter
+from onnx2jax.reader.files import Source, parse
+from onnx2jax.reader.graph import OnnxGraph
+from onnx2jax.reader.skeleton import detach_weights, text_of
+from onnx2jax.reader.tensors import TensorReader
+
+
+@dataclass(frozen=True, eq=False)
+class OnnxModel:
+    """A model apart from its weights."""
+
+    skeleton: bytes  # the file, with a marker in place of each weight
+    graph: OnnxGraph
+    weights: Mapping[str, str]  # from tensor names to weight names; calls of one function share weights
+    main_weights: tuple[str, ...]  # the tensors among those that are not in a subgraph
+    metadata: Mapping[str, str]
+
+    @staticmethod
+    def from_skeleton(skeleton: bytes, opaque: Iterable[tuple[str, str]]) -> "OnnxModel":
+        proto = onnx.ModelProto.FromString(skeleton)
+        converter = Converter(proto, opaque)
+        metadata = {text_of(entry.key): text_of(entry.value) for entry in proto.metadata_props}
+        return OnnxModel(
+            skeleton, converter.graph, converter.weights, tuple(converter.main_weights), metadata
+        )
+
+
+def read_model(source: Source, opaque: Iterable[tuple[str, str]] = ()) -> tuple[OnnxModel, dict[str, Array]]:
+    """The model and its weights. Calls of the functions named in `opaque` are not inlined."""
+    proto, path = parse(source)
+    arrays = detach_weights(proto, TensorReader(path))
+    # Protobuf frees nothing of a message until all of it goes, so the graph is made from a copy.
+    return OnnxModel.from_skeleton(proto.SerializeToString(deterministic=True), opaque), arrays

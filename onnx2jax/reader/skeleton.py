@@ -1,0 +1,99 @@
+"""Takes the weights out of a ModelProto. Each leaves a marker with a unique name, for `save` to refill."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
+
+from onnx2jax.core.dtypes import Array
+from onnx2jax.reader.tensors import TensorReader
+
+_MARKER = "onnx2jax.weight"
+
+
+@dataclass(frozen=True)
+class Holder:
+    """A graph or a function body."""
+
+    nodes: Iterable[NodeProto]
+    graph: GraphProto | None = None
+    prefix: str = ""
+
+
+def holders(model: ModelProto) -> Iterator[Holder]:
+    """Outer ones first, so that the main graph's weights keep their names."""
+    queue = [Holder(model.graph.node, model.graph)]
+    queue += [Holder(function.node, prefix=f"{function.name}/") for function in model.functions]
+    for holder in queue:
+        yield holder
+        for attribute in (a for node in holder.nodes for a in node.attribute):
+            for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
+                queue.append(Holder(graph.node, graph, holder.prefix))
+
+
+def marked_tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    for holder in holders(model):
+        values = (a.t for node in holder.nodes for a in node.attribute if a.HasField("t"))
+        for tensor in (*(holder.graph.initializer if holder.graph else ()), *values):
+            if (name := marker_of(tensor)) is not None:
+                yield name, tensor
+
+
+def marker_of(tensor: TensorProto) -> str | None:
+    entries = tensor.external_data
+    return entries[0].value if len(entries) == 1 and entries[0].key == _MARKER else None
+
+
+def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
+    """Every initializer, and every Constant of more than one element. Other tensors end up inline."""
+    arrays: dict[str, Array] = {}
+
+    def detach(array: Array, tensor: TensorProto, name: str) -> None:
+        unique = name if name not in arrays else f"{name}#{len(arrays)}"
+        while unique in arrays:
+            unique += "'"
+        arrays[unique] = array
+        for field in ("raw_data", "float_data", "int32_data", "int64_data", "uint64_data", "double_data"):
+            tensor.ClearField(field)
+        del tensor.string_data[:], tensor.external_data[:], tensor.dims[:]
+        tensor.ClearField("data_location")
+        tensor.dims.extend(array.shape)
+        tensor.data_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+        tensor.external_data.add(key=_MARKER, value=unique)
+
+    for holder in holders(model):
+        if graph := holder.graph:
+            for tensor in graph.initializer:
+                detach(reader.dense(tensor), tensor, holder.prefix + text_of(tensor.name))
+            for sparse in graph.sparse_initializer:
+                name = text_of(sparse.values.name)
+                detach(reader.sparse(sparse), graph.initializer.add(name=name), holder.prefix + name)
+            del graph.sparse_initializer[:]
+        for node in holder.nodes:
+            is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx") and node.output
+            for attribute in node.attribute:
+                array = _large_value(attribute, reader) if is_constant else None
+                if array is not None:
+                    attribute.CopyFrom(AttributeProto(name="value", type=AttributeProto.TENSOR))
+                    detach(array, attribute.t, holder.prefix + text_of(node.output[0]))
+                elif attribute.HasField("t") and attribute.t.external_data:
+                    attribute.t.CopyFrom(onnx.numpy_helper.from_array(reader.dense(attribute.t)))
+    return arrays
+
+
+def _large_value(attribute: AttributeProto, reader: TensorReader) -> Array | None:
+    if attribute.name == "value" and attribute.HasField("t") and math.prod(attribute.t.dims) > 1:
+        return reader.dense(attribute.t)
+    if attribute.name == "sparse_value" and math.prod(attribute.sparse_tensor.dims) > 1:
+        return reader.sparse(attribute.sparse_tensor)
+    if attribute.name == "value_floats" and len(attribute.floats) > 1:
+        return np.array(attribute.floats, np.float32)
+    return None
+
+
+def text_of(name: str | bytes) -> str:
+    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    return name if isinstance(name, str) else name.decode(errors="backslashreplace")
