@@ -1,1 +1,28 @@
-"""Run ONNX models in JAX."""
+"""Run ONNX models in JAX: `onnx2jax.load(path)` returns a function for jit, vmap and grad."""
+
+from onnx2jax.core import (
+    Dim,
+    DynamicShapeError,
+    Error,
+    InputError,
+    InvalidModelError,
+    ShapeError,
+    UnsupportedError,
+)
+from onnx2jax.loading import infer_shapes, load
+from onnx2jax.model import Model
+from onnx2jax.runtime.specs import TensorSpec
+
+__all__ = [
+    "Dim",
+    "DynamicShapeError",
+    "Error",
+    "InputError",
+    "InvalidModelError",
+    "Model",
+    "ShapeError",
+    "TensorSpec",
+    "UnsupportedError",
+    "infer_shapes",
+    "load",
+]

@@ -14,10 +14,18 @@ OBJECT = TensorType(STRING, ())
 
 @dataclass(frozen=True, eq=False)
 class TensorList:
-    """A sequence. Its length is known, as shapes are."""
+    """A sequence. Its length is known, as shapes are. `stacked` is the items as one tensor, if that is at hand."""
 
     items: tuple[Value, ...]
     dtype: DType
+    stacked: Value | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Tail(TensorList):
+    """What one iteration of a compiled loop appends to the sequence `of`. Only appending accepts it."""
+
+    of: TensorList | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,3 +49,14 @@ class Boxed:
 
 
 Item: TypeAlias = Value | TensorList | Maybe | Boxed
+
+
+def tensors_in(item: Item | None) -> tuple[Value, ...]:
+    match item:
+        case TensorList():
+            return item.items
+        case Maybe():
+            return tensors_in(item.item)
+        case Boxed():
+            return (item.value,)
+    return () if item is None else (item,)

@@ -18,8 +18,6 @@ MAX_TEXT = 2000
 MAX_TERMS = 64
 _PROOF_DEPTH = 3
 
-Size: TypeAlias = "int | Dim"
-Shape: TypeAlias = "tuple[int | Dim, ...]"
 _Kind: TypeAlias = Literal["symbol", "//", "min", "max", "broadcast"]
 _Monomial: TypeAlias = "tuple[_Atom, ...]"
 _Terms: TypeAlias = "dict[_Monomial, int]"
@@ -131,6 +129,8 @@ class Dim:
         raise Undecided(f"the size {self} is needed as a number")
 
 
+Size: TypeAlias = int | Dim
+Shape: TypeAlias = tuple[Size, ...]
 _OPERANDS = (int, np.integer, Dim)
 
 

@@ -238,7 +238,7 @@ def subscript(x: Value, index: tuple[Index, ...]) -> Value:
     return reshape(x, shape)
 
 
-def _position(index: "Size | None", default: Size, whole: Size) -> Size:
+def _position(index: Size | None, default: Size, whole: Size) -> Size:
     return default if index is None else index + whole if isinstance(index, int) and index < 0 else index
 
 

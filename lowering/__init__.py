@@ -1,0 +1,16 @@
+"""Each core op as `jax.lax`, in a file per family. Importing a family registers its rules."""
+
+from onnx2jax.lowering import control, elementwise, indexing, layout, linear, reduction, sources
+from onnx2jax.lowering.context import Context, evaluate
+
+__all__ = [
+    "Context",
+    "control",
+    "elementwise",
+    "evaluate",
+    "indexing",
+    "layout",
+    "linear",
+    "reduction",
+    "sources",
+]

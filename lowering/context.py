@@ -1,0 +1,91 @@
+"""Runs a core graph on JAX arrays, which under `jit` lowers it."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import singledispatch
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+
+from onnx2jax import core
+from onnx2jax.core import Dim, Error, Size, UnsupportedError, dtypes
+from onnx2jax.core.dtypes import DType
+from onnx2jax.lowering import types
+
+Lowered: TypeAlias = jax.Array | Sequence[jax.Array]
+
+
+@dataclass(frozen=True)
+class Context:
+    precision: str = "highest"
+    float_type: DType | None = None  # what every standard float type is computed in instead
+    sizes: Mapping[str, int] = field(default_factory=dict)  # JAX's dims, in a shape-polymorphic export
+
+    def dtype(self, dtype: DType) -> DType:
+        """The type that holds a core type's values at run time."""
+        if self.float_type is not None and dtype in dtypes.STANDARD_FLOATS:
+            dtype = self.float_type
+        elif self.float_type is not None and dtype.kind == "c":
+            dtype = np.result_type(self.float_type, np.complex64)
+        return types.runtime_dtype(dtype)
+
+    def size(self, size: Size) -> int:
+        return size.evaluate(self.sizes) if isinstance(size, Dim) else size
+
+    def shape(self, sizes: Iterable[Size]) -> tuple[int, ...]:
+        return tuple(map(self.size, sizes))
+
+    def pads(self, pads: Iterable[tuple[Size, Size]]) -> list[tuple[int, int]]:
+        return [(self.size(low), self.size(high)) for low, high in pads]
+
+
+@singledispatch
+def lower(op: core.Op, context: Context, *operands: jax.Array) -> Lowered:
+    raise UnsupportedError(f"{type(op).__name__} cannot run inside an XLA program")
+
+
+def evaluate(
+    graph: core.Graph,
+    context: Context,
+    inputs: Sequence[ArrayLike],
+    weights: Mapping[str, ArrayLike] | None = None,
+) -> list[jax.Array]:
+    arrays = {
+        x: types.enter(array, x.dtype, context.dtype(x.dtype))
+        for x, array in zip(graph.inputs, inputs, strict=True)
+    }
+    uses = {value: len(users) for value, users in graph.users.items()}
+    for node in graph.nodes:
+        operands = [arrays[x] for x in node.inputs]
+        if isinstance(node.op, core.Weight) and weights is not None:
+            dtype = node.op.type.dtype
+            results: Lowered = types.enter(weights[node.op.name], dtype, context.dtype(dtype))
+        else:
+            results = _lower_node(node, context, operands)
+        arrays.update(zip(node.outputs, results if isinstance(results, Sequence) else [results], strict=True))
+        for x in node.inputs:  # with jit disabled these are real buffers
+            uses[x] -= 1
+            if not uses[x]:
+                del arrays[x]
+    return [arrays[y] for y in graph.outputs]
+
+
+def _lower_node(node: core.Node, context: Context, operands: Sequence[jax.Array]) -> Lowered:
+    try:
+        with jax.named_scope(_scope_name(node.origin)):
+            return lower(node.op, context, *operands)
+    except (Error, FloatingPointError) as error:  # the second is from jax_debug_nans
+        raise type(error)(f'node "{node.origin}": {error}') from None
+    except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
+        if not context.sizes:
+            raise
+        raise core.ShapeError(
+            f'node "{node.origin}": cannot tell that the symbolic sizes fit ({str(error).splitlines()[0]}). '
+            "Fix those sizes, or give jax.export.symbolic_shape constraints that settle it"
+        ) from None
+
+
+def _scope_name(origin: str) -> str:
+    return "".join(c if c.isprintable() else "_" for c in origin.strip("/")) or "onnx"

@@ -1,0 +1,79 @@
+"""Elementwise ops."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from onnx2jax import core
+from onnx2jax.core import UnsupportedError, dtypes
+from onnx2jax.lowering import types
+from onnx2jax.lowering.context import Context, Lowered, lower
+
+
+@jax.custom_jvp
+def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
+    """An exponent that is a weight gets no gradient from a negative base, where `lax.pow` gives it NaN."""
+    return lax.pow(x, y)
+
+
+_pow.defjvps(
+    lambda dx, _, x, y: dx * y * _pow(x, jnp.where(y == 0, 1, y - 1)),
+    lambda dy, result, x, _: dy * jnp.where(x > 0, result, 0) * jnp.log(jnp.where(x > 0, x, 1)),
+)
+
+
+def _shift_right(x: jax.Array, y: jax.Array) -> jax.Array:
+    return (lax.shift_right_arithmetic if dtypes.is_signed(x.dtype) else lax.shift_right_logical)(x, y)
+
+
+# All other names are those of functions in `lax`.
+_FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
+    "abs": jnp.abs,
+    "neg": lax.neg,
+    "not": lax.bitwise_not,
+    "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
+    "and": lax.bitwise_and,
+    "or": lax.bitwise_or,
+    "xor": lax.bitwise_xor,
+    "pow": _pow,
+    "logaddexp": jnp.logaddexp,
+    "shift_right": _shift_right,
+}
+
+
+@lower.register(core.Unary)
+@lower.register(core.Binary)
+@lower.register(core.Compare)
+def _named(op: core.Unary | core.Binary | core.Compare, context: Context, *operands: jax.Array) -> Lowered:
+    function: Callable[..., jax.Array] = _FUNCTIONS.get(op.name) or getattr(lax, op.name)
+    return function(*operands)
+
+
+@lower.register
+def _integer_pow(op: core.IntegerPow, context: Context, x: jax.Array) -> Lowered:
+    return lax.integer_pow(x, op.exponent)
+
+
+@lower.register
+def _select(op: core.Select, context: Context, condition: jax.Array, a: jax.Array, b: jax.Array) -> Lowered:
+    return lax.select(condition, a, b)
+
+
+@lower.register
+def _convert(op: core.Convert, context: Context, x: jax.Array) -> Lowered:
+    return types.convert(x, context.dtype(op.dtype))
+
+
+@lower.register
+def _bitcast(op: core.Bitcast, context: Context, x: jax.Array) -> Lowered:
+    if types.runtime_dtype(op.dtype) != op.dtype:
+        raise UnsupportedError(f"cannot reinterpret bits as {op.dtype}. {types.X64_ADVICE}")
+    return types.convert(lax.bitcast_convert_type(x, op.dtype), context.dtype(op.dtype))
+
+
+@lower.register
+def _barrier(op: core.Barrier, context: Context, x: jax.Array) -> Lowered:
+    result: jax.Array = lax.optimization_barrier(x)
+    return result

@@ -1,0 +1,73 @@
+"""Gathers, scatters and dynamic slices."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax import core
+from onnx2jax.core import dtypes
+from onnx2jax.lowering.context import Context, Lowered, lower
+
+_SCATTERS = {"set": lax.scatter, "add": lax.scatter_add, "max": lax.scatter_max, "min": lax.scatter_min}
+
+
+def _index_vectors(indices: Sequence[jax.Array]) -> jax.Array:
+    """Narrow indices are widened, since JAX compares them with the axis's size in their own type."""
+    stacked = jnp.stack(indices, -1)
+    return stacked if stacked.dtype.itemsize >= 4 else stacked.astype(np.int32)
+
+
+def _axes(
+    op: core.Gather | core.Scatter, x: jax.Array, indices: Sequence[jax.Array]
+) -> tuple[tuple[int, ...], ...]:
+    """The result's axes that come from x, the indexed axes of x, and the batch axes."""
+    count, inner = len(indices), indices[0].ndim - op.batch
+    kept = (*range(op.batch, op.axis), *range(op.axis + inner, x.ndim - count + inner))
+    return kept, tuple(range(op.axis, op.axis + count)), tuple(range(op.batch))
+
+
+def _missing(dtype: dtypes.DType) -> float:
+    """What an index out of range reads."""
+    if dtype in dtypes.STANDARD_FLOATS or dtype.kind == "c":
+        return np.nan
+    return dtypes.finite_range(dtype)[not dtypes.is_signed(dtype)]
+
+
+@lower.register
+def _gather(op: core.Gather, context: Context, x: jax.Array, *indices: jax.Array) -> Lowered:
+    kept, indexed, batch = _axes(op, x, indices)
+    if 0 in x.shape:
+        shape = (*x.shape[: op.axis], *indices[0].shape[op.batch :], *x.shape[op.axis + len(indices) :])
+        return lax.full(shape, _missing(x.dtype), x.dtype)
+    numbers = lax.GatherDimensionNumbers(kept, indexed, indexed, batch, batch)
+    sizes = [1 if axis in indexed + batch else size for axis, size in enumerate(x.shape)]
+    if op.in_range:
+        return lax.gather(x, _index_vectors(indices), numbers, sizes, mode="promise_in_bounds")
+    return lax.gather(x, _index_vectors(indices), numbers, sizes, mode="fill", fill_value=_missing(x.dtype))
+
+
+@lower.register
+def _scatter(
+    op: core.Scatter, context: Context, x: jax.Array, updates: jax.Array, *indices: jax.Array
+) -> Lowered:
+    if 0 in x.shape or 0 in updates.shape:
+        return x
+    kept, indexed, batch = _axes(op, x, indices)
+    numbers = lax.ScatterDimensionNumbers(kept, indexed, indexed, batch, batch)
+    scatter = _SCATTERS.get(op.mode, lax.scatter_mul)
+    return scatter(x, _index_vectors(indices), updates, numbers, mode="drop")
+
+
+@lower.register
+def _dynamic_slice(op: core.DynamicSlice, context: Context, x: jax.Array, start: jax.Array) -> Lowered:
+    return lax.dynamic_slice_in_dim(x, start, context.size(op.size), op.axis, allow_negative_indices=False)
+
+
+@lower.register
+def _dynamic_update(
+    op: core.DynamicUpdate, context: Context, x: jax.Array, update: jax.Array, start: jax.Array
+) -> Lowered:
+    return lax.dynamic_update_slice_in_dim(x, update, start, op.axis, allow_negative_indices=False)

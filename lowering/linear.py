@@ -1,0 +1,69 @@
+"""Products, convolutions and transforms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax import core
+from onnx2jax.lowering.context import Context, Lowered, lower
+
+
+def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
+    image = (0, rank - 1, *range(1, rank - 1))
+    return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
+
+
+@lower.register
+def _dot(op: core.Dot, context: Context, a: jax.Array, b: jax.Array) -> Lowered:
+    return lax.dot_general(a, b, (op.contract, op.batch), context.precision)
+
+
+@lower.register
+def _conv(op: core.Conv, context: Context, x: jax.Array, kernel: jax.Array) -> Lowered:
+    return lax.conv_general_dilated(
+        x,
+        kernel,
+        op.strides,
+        context.pads(op.pads),
+        rhs_dilation=op.dilations,
+        dimension_numbers=_channels_last(x.ndim),
+        feature_group_count=op.groups,
+        precision=context.precision,
+    )
+
+
+@lower.register
+def _conv_transpose(op: core.ConvTranspose, context: Context, x: jax.Array, kernel: jax.Array) -> Lowered:
+    """A convolution of the input, spread out by the strides, with the kernel reversed."""
+    *window, inputs, outputs = kernel.shape
+    grouped = kernel.reshape(*window, op.groups, inputs // op.groups, outputs).swapaxes(-3, -2)
+    kernel = lax.rev(grouped.reshape(*window, inputs // op.groups, op.groups * outputs), range(len(window)))
+    reaches = [(size - 1) * dilation for size, dilation in zip(window, op.dilations, strict=True)]
+    pads = [(n - low, n - high) for n, (low, high) in zip(reaches, context.pads(op.pads), strict=True)]
+    # Cropping is done apart, since not every backend's convolution takes negative padding.
+    result = lax.conv_general_dilated(
+        x,
+        kernel,
+        (1,) * len(window),
+        [(max(low, 0), max(high, 0)) for low, high in pads],
+        lhs_dilation=op.strides,
+        rhs_dilation=op.dilations,
+        dimension_numbers=_channels_last(x.ndim),
+        feature_group_count=op.groups,
+        precision=context.precision,
+    )
+    crops = [(0, 0, 0), *((min(low, 0), min(high, 0), 0) for low, high in pads), (0, 0, 0)]
+    return lax.pad(result, np.zeros((), x.dtype), crops) if any(map(any, crops)) else result
+
+
+@lower.register
+def _fft(op: core.Fft, context: Context, x: jax.Array) -> Lowered:
+    result: jax.Array = lax.fft(x, lax.FftType.IFFT if op.inverse else lax.FftType.FFT, x.shape[-1:])
+    return result
+
+
+@lower.register
+def _det(op: core.Det, context: Context, x: jax.Array) -> Lowered:
+    result: jax.Array = jnp.linalg.det(x.astype(jnp.promote_types(x.dtype, np.float32)))
+    return result.astype(x.dtype)

@@ -1,0 +1,72 @@
+"""Reductions, windows and orderings."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from onnx2jax import core
+from onnx2jax.core import dtypes
+from onnx2jax.lowering.context import Context, Lowered, lower
+
+_CUMULATIVE = {"sum": lax.cumsum, "prod": lax.cumprod, "max": lax.cummax, "logsumexp": lax.cumlogsumexp}
+
+
+def _in_float32(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    if x.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16):
+        return function(x.astype(np.float32)).astype(x.dtype)
+    return function(x)
+
+
+@lower.register
+def _reduce(op: core.Reduce, context: Context, x: jax.Array) -> Lowered:
+    if any(x.shape[axis] == 0 for axis in op.axes):
+        return lax.full(core.without(x.shape, op.axes), core.identity_of(op.name, x.dtype), x.dtype)
+    if x.dtype == dtypes.BOOL:
+        return (lax.reduce_or if op.name == "max" else lax.reduce_and)(x, op.axes)
+    return _in_float32(lambda x: getattr(lax, f"reduce_{op.name}")(x, op.axes), x)
+
+
+@lower.register
+def _arg_reduce(op: core.ArgReduce, context: Context, x: jax.Array) -> Lowered:
+    return (lax.argmax if op.name == "max" else lax.argmin)(x, op.axis, context.dtype(dtypes.INT64))
+
+
+@lower.register
+def _cumulative(op: core.Cumulative, context: Context, x: jax.Array) -> Lowered:
+    return _in_float32(lambda x: _CUMULATIVE[op.name](x, op.axis, op.reverse), x)
+
+
+@lower.register
+def _reduce_window(op: core.ReduceWindow, context: Context, x: jax.Array) -> Lowered:
+    def slide(x: jax.Array) -> jax.Array:
+        start = np.array(core.identity_of(op.name, x.dtype), x.dtype)
+        combine = lax.add if op.name == "sum" else lax.max
+        pads = context.pads(op.pads)
+        result: jax.Array = lax.reduce_window(
+            x, start, combine, op.window, op.strides, pads, None, op.dilations
+        )
+        return result
+
+    return _in_float32(slide, x) if op.name == "sum" else slide(x)
+
+
+@lower.register
+def _softmax(op: core.Softmax, context: Context, x: jax.Array) -> Lowered:
+    return _in_float32(lambda x: (jax.nn.log_softmax if op.log else jax.nn.softmax)(x, op.axis), x)
+
+
+@lower.register
+def _sort(op: core.Sort, context: Context, *xs: jax.Array) -> Lowered:
+    return lax.sort(xs, op.axis, is_stable=True, num_keys=op.keys)
+
+
+@lower.register
+def _top_k(op: core.TopK, context: Context, x: jax.Array) -> Lowered:
+    # `lax.top_k` ranks -0 below 0 and a negative NaN below all, so it gets neither.
+    ranked = jnp.where(x == 0, 0, jnp.where(x != x, np.nan, x)) if dtypes.is_float(x.dtype) else x
+    _, indices = lax.top_k(lax.stop_gradient(ranked), context.size(op.k))
+    values = jnp.take_along_axis(x, indices, -1, mode="promise_in_bounds")
+    return values, indices.astype(context.dtype(dtypes.INT64))

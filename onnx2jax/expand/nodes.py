@@ -1,0 +1,107 @@
+"""Calls the operator of one node. Every error of an operator gets the node's name here."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TypeAlias
+
+from onnx2jax import core
+from onnx2jax.core import (
+    Error,
+    InvalidModelError,
+    Item,
+    ShapeError,
+    UnsupportedError,
+    Value,
+)
+from onnx2jax.core.graph import origin
+from onnx2jax.ops.registry import OPERATORS, Operator, Subgraph, find_operator
+from onnx2jax.reader import OnnxGraph, OnnxNode
+
+Operators: TypeAlias = Mapping[tuple[str, str], Operator]  # a user's own, which come first
+
+_KINDS = {core.TensorList: "a sequence", core.Maybe: "an optional", core.Boxed: "a map", Value: "a tensor"}
+
+
+def operator_of(node: OnnxNode, custom: Operators) -> Operator | None:
+    return custom.get((node.domain, node.op_type)) or find_operator(node.domain, node.op_type, node.opset)
+
+
+def check_supported(graph: OnnxGraph, custom: Operators) -> None:
+    """Refuse a graph that has unknown operators, listing them all."""
+    missing = [node for node in graph.all_nodes() if operator_of(node, custom) is None]
+    counts = Counter(node.operator for node in missing)
+    lines = []
+    for node in {node.operator: node for node in reversed(missing)}.values():
+        more = f" and {counts[node.operator] - 1} more" if counts[node.operator] > 1 else ""
+        versions = OPERATORS.get((node.domain, node.op_type))
+        lines.append(f"{node}{more}" + (f", which begins at opset {versions[0].since}" if versions else ""))
+    if lines:
+        raise UnsupportedError(
+            f"unsupported operators: {'; '.join(reversed(lines))}. Supply them with "
+            "load(..., custom_ops={(domain, name): function}), or cut them off with outputs="
+        )
+
+
+@contextmanager
+def naming(node: OnnxNode) -> Iterator[None]:
+    """Operators check what a sound exporter can get wrong. Stranger files trip Python's own checks."""
+    token = origin.set(node.name)
+    try:
+        yield
+    except Error as error:
+        raise type(error)(f"{node}: {error}") from error.__cause__
+    except core.Undecided as error:
+        raise core.Undecided(f"{node}: {error}") from None
+    except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
+        raise InvalidModelError(f"{node}: its inputs or attributes are malformed ({error!r})") from error
+    finally:
+        origin.reset(token)
+
+
+def call_operator(
+    node: OnnxNode, operator: Operator, inputs: Sequence[Item | None], bind: Callable[[OnnxGraph], Subgraph]
+) -> Sequence[Item | None]:
+    inputs = list(inputs)
+    while inputs and inputs[-1] is None:
+        inputs.pop()
+    inputs += [
+        None for p in operator.inputs[len(inputs) :] if p.default is p.empty and p.kind != p.VAR_POSITIONAL
+    ]
+    arguments = [_argument(node, operator, index, item) for index, item in enumerate(inputs)]
+    attributes = {key: bind(x) if isinstance(x, OnnxGraph) else x for key, x in node.attributes.items()}
+    if "output_count" in operator.signature.parameters:
+        attributes["output_count"] = len(node.outputs)
+    _check_attributes(operator, attributes)
+    result = operator.function(*arguments, **attributes)
+    results = result if isinstance(result, Sequence) else [result]
+    for index, name in enumerate(node.outputs):
+        if name and (index >= len(results) or results[index] is None):
+            raise InvalidModelError(f'it has no output {index} ("{name}") with these inputs and attributes')
+    return results
+
+
+def _argument(node: OnnxNode, operator: Operator, index: int, item: Item | None) -> object:
+    parameter = operator.input(index)
+    if parameter is None:
+        raise InvalidModelError(f"it has {index + 1} or more inputs, but takes {len(operator.inputs)}")
+    if item is None:
+        if parameter.default is not None and not operator.accepts(index, None):
+            raise InvalidModelError(f"the required input {index} ({parameter.name}) is missing")
+        return None
+    if not operator.accepts(index, item):
+        kind = next(name for cls, name in _KINDS.items() if isinstance(item, cls))
+        raise ShapeError(f'input {index} ("{node.inputs[index]}") cannot be {kind}')
+    role = operator.role(index)
+    return role.convert(item) if role and isinstance(item, Value) else item
+
+
+def _check_attributes(operator: Operator, attributes: Mapping[str, object]) -> None:
+    parameters = operator.signature.parameters.values()
+    keywords = {p.name: p for p in parameters if p.kind == p.KEYWORD_ONLY}
+    unknown = attributes.keys() - keywords.keys()
+    if unknown and not any(p.kind == p.VAR_KEYWORD for p in parameters):
+        raise UnsupportedError(f'unknown attribute "{min(unknown)}"')
+    for name, parameter in keywords.items():
+        if parameter.default is parameter.empty and name not in attributes:
+            raise InvalidModelError(f'the required attribute "{name}" is missing')

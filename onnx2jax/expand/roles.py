@@ -1,0 +1,80 @@
+"""Sorts a file's tensors into constants of the program, trainable params, and buffers."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+
+from onnx2jax.core import dtypes
+from onnx2jax.core.dtypes import Array
+from onnx2jax.expand.nodes import Operators, operator_of
+from onnx2jax.reader import OnnxGraph, OnnxNode
+
+# An integer tensor up to this size is part of the program, where it can fold into shapes.
+MAX_CONSTANT_SIZE = 128
+
+
+@dataclass(frozen=True)
+class WeightRoles:
+    """Weight names. All others are constants of the program, or unused."""
+
+    params: tuple[str, ...]
+    buffers: tuple[str, ...]
+
+
+def weight_roles(
+    graph: OnnxGraph,
+    weights: Mapping[str, str],
+    arrays: Mapping[str, Array],
+    constants: Collection[str],
+    custom: Operators,
+    trainable: Callable[[str], bool] | None,
+) -> WeightRoles:
+    """`weights` maps tensor names to those of `arrays`. The inputs in `constants` have fixed values."""
+    nodes = graph.all_nodes()
+    shaping, fixed = _marked_tensors(nodes, _varying(graph, nodes, {*weights, *constants}), custom)
+    used = {weights[name] for name in graph.last_use if name in weights and name not in constants}
+    used -= {weights[name] for name in shaping if name in weights}
+    statistics = {weights[name] for name in fixed if name in weights}
+    params, buffers = [], []
+    for name, array in arrays.items():
+        if name not in used or array.dtype == dtypes.STRING:
+            continue
+        if array.dtype in dtypes.STANDARD_FLOATS:
+            if name not in statistics if trainable is None else trainable(name):
+                params.append(name)
+            elif array.size > 1:
+                buffers.append(name)
+        elif array.size > MAX_CONSTANT_SIZE:
+            buffers.append(name)
+    return WeightRoles(tuple(params), tuple(buffers))
+
+
+def _uses_data(node: OnnxNode) -> bool:
+    return node.operator not in ("Shape", "Size")
+
+
+def _varying(graph: OnnxGraph, nodes: list[OnnxNode], constant: set[str]) -> set[str]:
+    """The tensors that depend on an input's elements, not just on its shape."""
+    varying = {x.name for x in graph.inputs} - constant
+    varying.update(x.name for node in nodes for body in node.subgraphs for x in body.inputs)
+    for node in nodes:
+        if _uses_data(node) and not varying.isdisjoint(node.needs):
+            varying.update(node.outputs)
+    return varying
+
+
+def _marked_tensors(nodes: list[OnnxNode], varying: set[str], custom: Operators) -> tuple[set[str], set[str]]:
+    """The tensors that feed a shape without any input's data, and those that feed statistics or scales.
+
+    A network whose output decides a length, as in speech synthesis, stays trainable.
+    """
+    shaping: set[str] = set()
+    fixed: set[str] = set()
+    for node in reversed(nodes):
+        operator = operator_of(node, custom)
+        for index, name in enumerate(node.inputs):
+            if operator and name not in varying and (role := operator.role(index)):
+                (shaping if role.decides_shape else fixed).add(name)
+        for marked in (shaping, fixed):
+            if _uses_data(node) and not marked.isdisjoint(filter(None, node.outputs)):
+                marked.update(node.inputs, (y.name for body in node.subgraphs for y in body.outputs))
+    return shaping, fixed

@@ -1,0 +1,100 @@
+"""The expansion at load, on symbolic shapes. What it cannot decide, it leaves open."""
+
+import re
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from onnx2jax import core
+from onnx2jax.core import Dim, Item, Size, TensorType, Undecided, Value
+from onnx2jax.core.dtypes import Array
+from onnx2jax.core.graph import origin
+from onnx2jax.expand.nodes import Operators
+from onnx2jax.expand.walk import Expansion
+from onnx2jax.reader import Declared, OnnxGraph, OnnxNode
+from onnx2jax.reader.schemas import infer_types
+
+
+def describe(name: str, item: Item) -> Declared:
+    match item:
+        case core.TensorList():
+            return Declared(name, ("sequence", "tensor"), item.dtype)
+        case core.Maybe():
+            inner = Declared(name, dtype=item.dtype) if item.item is None else describe(name, item.item)
+            return replace(inner, kinds=("optional", *inner.kinds))
+        case core.Boxed():
+            return Declared(name, (item.kind, "tensor"), item.dtype)
+    return Declared(
+        name, dtype=item.dtype, shape=tuple(n if isinstance(n, int) else None for n in item.shape)
+    )
+
+
+class SymbolicExpansion(Expansion):
+    """Its own Resolver. A tensor that it cannot make a value of is listed in `unknown` instead."""
+
+    can_read = False
+
+    def __init__(self, custom: Operators) -> None:
+        super().__init__(custom)
+        self.unknown: dict[str, Declared] = {}
+        self.reads: list[tuple[str, Value]] = []  # which node wanted which value
+        self._symbols: dict[str, int] = {}
+
+    def read(self, value: Value, optional: bool) -> Array | None:
+        self.reads.append((origin.get(), value))
+        raise Undecided("a value is needed that only a call has")
+
+    def feed(self, array: Array) -> Value:
+        return core.constant(array)
+
+    def keep(self, values: Sequence[Value]) -> None:
+        """Nothing runs at load."""
+
+    def invent(self) -> Dim:
+        return self.new_symbol(re.sub(r"\W+", "_", origin.get()).strip("_")[-40:] + "_size")
+
+    def new_symbol(self, stem: str) -> Dim:
+        name = stem
+        while name in self._symbols:
+            self._symbols[stem] += 1
+            name = f"{stem}{self._symbols[stem]}" if stem[-1].isalpha() else f"{stem}_{self._symbols[stem]}"
+        self._symbols[name] = 1
+        return core.symbol(name)
+
+    def input_shapes(self, inputs: Sequence[Declared]) -> dict[str, core.Shape]:
+        """Each unnamed free axis gets a symbol of its own."""
+        self._symbols |= {size: 1 for x in inputs for size in x.shape or () if isinstance(size, str)}
+
+        def size_of(name: str, axis: int, size: int | str | None) -> Size:
+            if size is None:
+                return self.new_symbol(f"{name}_dim{axis}")
+            return core.symbol(size) if isinstance(size, str) else size
+
+        return {
+            x.name: tuple(size_of(x.name, axis, size) for axis, size in enumerate(x.shape))
+            for x in inputs
+            if x.shape is not None
+        }
+
+    def expand_node(self, node: OnnxNode, items: ChainMap[str, Item]) -> None:
+        try:
+            if all(name in items for name in node.inputs if name):
+                return super().expand_node(node, items)
+        except Undecided:
+            pass
+        inputs = [describe(x, items[x]) if x in items else self.unknown.get(x) for x in node.inputs]
+        for output in infer_types(node, inputs):
+            if output.kinds != ("tensor",) or output.dtype is None or output.shape is None:
+                self.unknown[output.name] = replace(output, shape=None)
+            elif output.name:
+                stem = re.sub(r"\W+", "_", output.name).strip("_")[-40:]
+                shape = [
+                    self.new_symbol(f"{stem}_dim{i}") if not isinstance(n, int) else n
+                    for i, n in enumerate(output.shape)
+                ]
+                items[output.name] = core.parameter(TensorType(output.dtype, tuple(shape)))
+
+    def results(self, graph: OnnxGraph, items: Mapping[str, Item]) -> list[Item]:
+        if any(output.name not in items for output in graph.outputs):
+            raise Undecided("the rank of a subgraph's output is unknown")
+        return super().results(graph, items)

@@ -1,0 +1,80 @@
+"""The walk over a graph and its subgraphs."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from onnx2jax import core
+from onnx2jax.core import InvalidModelError, Item, Value
+from onnx2jax.core.dtypes import DType
+from onnx2jax.expand.nodes import Operators, call_operator, naming, operator_of
+from onnx2jax.reader import OnnxGraph, OnnxNode
+
+
+@dataclass
+class Frame:
+    """A graph being expanded, and how far."""
+
+    graph: OnnxGraph
+    items: ChainMap[str, Item]
+    position: int = 0
+
+
+class Expansion:
+    """One expansion of a model. It runs within a `core.Scope`."""
+
+    def __init__(self, custom: Operators) -> None:
+        self.custom = custom
+        self.frames: list[Frame] = []
+
+    def run(self, graph: OnnxGraph, given: Mapping[str, Item]) -> ChainMap[str, Item]:
+        """Every tensor of `graph`, from its inputs and from what it uses but does not define."""
+        items = self.frames[-1].items.new_child(dict(given)) if self.frames else ChainMap(dict(given))
+        self.frames.append(frame := Frame(graph, items))
+        try:
+            for frame.position, node in enumerate(graph.nodes):
+                self.expand_node(node, items)
+        finally:
+            self.frames.pop()
+        return items
+
+    def expand_node(self, node: OnnxNode, items: ChainMap[str, Item]) -> None:
+        operator = operator_of(node, self.custom)
+        assert operator is not None
+        with naming(node), core.within(replace(core.current_scope(), stream=node.number)):
+            inputs = [items[name] if name else None for name in node.inputs]
+            results = call_operator(node, operator, inputs, lambda graph: _Subgraph(self, graph))
+        items.update(
+            (name, item)
+            for name, item in zip(node.outputs, results, strict=False)
+            if name and item is not None
+        )
+
+    def results(self, graph: OnnxGraph, items: Mapping[str, Item]) -> list[Item]:
+        return [items[output.name] for output in graph.outputs]
+
+    def live_values(self) -> list[Value]:
+        """The values that the current node, or a later one, will use."""
+        return [
+            value
+            for frame in self.frames
+            for name, item in frame.items.maps[0].items()
+            if frame.graph.last_use.get(name, -1) >= frame.position
+            for value in core.tensors_in(item)
+        ]
+
+
+@dataclass(frozen=True)
+class _Subgraph:
+    expansion: Expansion
+    graph: OnnxGraph
+
+    def __call__(self, *inputs: Item) -> list[Item]:
+        if len(inputs) != len(self.graph.inputs):
+            raise InvalidModelError(f"its subgraph takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
+        given = {x.name: item for x, item in zip(self.graph.inputs, inputs, strict=True)}
+        return self.expansion.results(self.graph, self.expansion.run(self.graph, given))
+
+    @property
+    def output_dtypes(self) -> Sequence[DType | None]:
+        return [output.dtype for output in self.graph.outputs]

@@ -1,0 +1,85 @@
+"""`load` and `infer_shapes`."""
+
+import copy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from onnx2jax.core import InputError
+from onnx2jax.model import Model
+from onnx2jax.reader import Declared, Source, read_model
+from onnx2jax.runtime import options
+from onnx2jax.runtime.call import Runtime
+from onnx2jax.runtime.inputs import is_traced
+from onnx2jax.runtime.options import CustomOps, Options
+from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.specs import TensorSpec
+from onnx2jax.runtime.weights import to_leaf
+
+
+def load(
+    source: Source,
+    *,
+    outputs: Iterable[str] | None = None,
+    constants: Mapping[str, object] | None = None,
+    input_shapes: Mapping[str, Sequence[object]] | None = None,
+    precision: str | jax.lax.Precision | None = "highest",
+    dtype: DTypeLike | None = None,
+    trainable: Callable[[str], bool] | None = None,
+    optimize: bool = True,
+    custom_ops: CustomOps | None = None,
+) -> Model:
+    """An ONNX model as a jitted JAX function.
+
+    Args:
+        source: A path, bytes, an open binary file, a `ModelProto` or an `onnx_ir.Model`.
+        outputs: Any tensors by name, in place of the graph's outputs. The rest is pruned.
+        constants: Values that inputs are fixed to. Those inputs leave the signature.
+        input_shapes: Shapes in place of the declared ones, of ints, names, and None for any size.
+        precision: Of float32 products on GPU and TPU: "highest", "high" or "default".
+        dtype: The float type to compute in, in place of the declared one.
+        trainable: Decides by name which float weights are `params`.
+        optimize: False turns off all rewrites.
+        custom_ops: `{(domain, name): function}`, called as `function(*inputs, **attributes)`.
+    """
+    if trainable is not None and not callable(trainable):
+        raise InputError("trainable= takes a function from a weight's name to True or False")
+    chosen = Options(
+        options.checked_outputs(outputs),
+        {name: _owned(name, value) for name, value in (constants or {}).items()},
+        options.checked_shapes(input_shapes or {}),
+        options.checked_precision(precision),
+        options.checked_dtype(dtype),
+        bool(optimize),
+        options.checked_custom_ops(custom_ops or {}),
+    )
+    model, arrays = read_model(source, chosen.custom_ops)
+    program = Program.create(model, arrays, chosen, trainable)
+    _ = program.signature  # an invalid model is refused now, not at its first call
+    params, buffers = (
+        {name: to_leaf(arrays.pop(name), chosen.dtype) for name in names}
+        for names in (program.roles.params, program.roles.buffers)
+    )
+    return Model(Runtime(program), params, buffers, {})
+
+
+def infer_shapes(source: Source) -> dict[str, TensorSpec]:
+    """The type and symbolic shape of every tensor of the main graph."""
+    model, arrays = read_model(source)
+    graph = model.graph
+    made = [name for node in graph.nodes for name in node.outputs if name]
+    names = dict.fromkeys([*(x.name for x in graph.inputs), *model.main_weights, *made])
+    program = Program.create(model, arrays, Options(outputs=tuple(names)), None)
+    symbolic = program.expand_symbolic()
+    declared = {y.name: y for y in graph.outputs}
+    specs = {name: symbolic.spec(declared.get(name, Declared(name))) for name in names}
+    return specs | {spec.name: spec for spec in symbolic.inputs}
+
+
+def _owned(name: str, value: object) -> object:
+    """A copy on the host, which the caller cannot change."""
+    if any(map(is_traced, jax.tree.leaves(value))):
+        raise InputError(f'constants["{name}"] is traced, but must be a concrete value')
+    return copy.deepcopy(jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, value))

@@ -1,0 +1,164 @@
+"""The callable that `load` returns."""
+
+import os
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NoReturn, TypeAlias
+
+import jax
+import numpy as np
+
+from onnx2jax.core import InputError, dtypes
+from onnx2jax.runtime.call import Runtime
+from onnx2jax.runtime.freeze import frozen_weights
+from onnx2jax.runtime.inputs import Tensor
+from onnx2jax.runtime.program import check_names
+from onnx2jax.runtime.shortcut import Shortcuts
+from onnx2jax.runtime.specs import TensorSpec
+from onnx2jax.runtime.weights import Weights
+from onnx2jax.saving import save_model
+
+# An array, a tuple of them, a list, a dict or None. Only the file says which.
+Outputs: TypeAlias = Any
+Params: TypeAlias = Mapping[str, Tensor]
+
+
+@jax.tree_util.register_pytree_with_keys_class
+class Model:
+    """An ONNX model as a JAX function and a pytree of its weights. It never changes.
+
+    It hashes and compares by identity, so that `jax.jit` tells two models apart.
+    """
+
+    _runtime: Runtime
+    _params: Params
+    _buffers: Params
+    _frozen: Params
+
+    def __init__(self, runtime: Runtime, params: Params, buffers: Params, frozen: Params) -> None:
+        """Use `onnx2jax.load`."""
+        vars(self).update(_runtime=runtime, _params=params, _buffers=buffers, _frozen=frozen)
+
+    @property
+    def inputs(self) -> tuple[TensorSpec, ...]:
+        return self._runtime.program.signature[0]
+
+    @property
+    def outputs(self) -> tuple[TensorSpec, ...]:
+        return self._runtime.program.signature[1]
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self._runtime.program.model.metadata)
+
+    @property
+    def params(self) -> dict[str, Tensor]:
+        """The trainable weights, by their ONNX names and in ONNX's layout."""
+        return dict(self._params)
+
+    @property
+    def buffers(self) -> dict[str, Tensor]:
+        """The other large tensors: statistics, scales, and integer or quantized weights."""
+        return dict(self._buffers)
+
+    def __call__(self, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object) -> Outputs:
+        """Inputs by position or by name. One output is returned as it is, and several as a tuple."""
+        outputs = self._shortcuts.call(args, kwargs, rng_key)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def run(
+        self, inputs: Mapping[str, object], *, params: Params | None = None, rng_key: jax.Array | None = None
+    ) -> dict[str, Outputs]:
+        """From a dict of inputs to a dict of outputs, whatever their names."""
+        if not isinstance(inputs, Mapping):
+            raise InputError(f"run takes a dict from input names to arrays, not {type(inputs).__name__}")
+        model = self if params is None else self.with_params(params)
+        names = (y.name for y in self._runtime.program.graph.outputs)
+        return dict(zip(names, model._shortcuts.call((), inputs, rng_key), strict=True))
+
+    def apply(
+        self, params: Params, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object
+    ) -> Outputs:
+        """The model as a pure function of its params."""
+        return self.with_params(params)(*args, rng_key=rng_key, **kwargs)
+
+    def with_params(self, params: Params) -> "Model":
+        """A new model. `params` must have all the names and shapes of this one's."""
+        if not isinstance(params, Mapping):
+            raise InputError(f"params must be a dict like model.params, not {type(params).__name__}")
+        check_names("the model has no param", params, self._params)
+        if missing := [name for name in self._params if name not in params]:
+            raise InputError(
+                f'params lacks "{missing[0]}"{f" and {len(missing) - 1} more" if missing[1:] else ""}. '
+                "To change only some, pass {**model.params, **changed}"
+            )
+        types = self._runtime.program.types
+        checked = {name: _checked_param(name, params[name], types[name].shape) for name in self._params}
+        return Model(self._runtime, checked, self._buffers, {})
+
+    def frozen(self, /, *args: object, **kwargs: object) -> "Model":
+        """For inference as an argument of `jit`: its leaves include the weights as the program wants them.
+
+        Some layouts depend on the input sizes. Give example inputs to prepare for exactly those.
+        """
+        inputs = self._runtime.named(args, kwargs) if args or kwargs else None
+        return Model(
+            self._runtime, self._params, self._buffers, frozen_weights(self._runtime, self._weights, inputs)
+        )
+
+    def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
+        """For arrays or `jax.ShapeDtypeStruct`s. Once compiled it takes this model, then the inputs."""
+
+        def onnx_model(model: Model, /, *args: object, **kwargs: Outputs) -> Outputs:
+            return model(*args, **kwargs)
+
+        return jax.jit(onnx_model).lower(self, *args, **kwargs)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the whole original graph, in its original types, with this model's weights."""
+        program = self._runtime.program
+        save_model(program.model.skeleton, {**program.arrays, **self._params, **self._buffers}, path)
+
+    @cached_property
+    def _weights(self) -> Weights:
+        return Weights({**self._params, **self._buffers}, self._frozen)
+
+    @cached_property
+    def _shortcuts(self) -> Shortcuts:
+        return Shortcuts(self._runtime, self._weights)
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Params]], Runtime]:
+        keys = map(jax.tree_util.GetAttrKey, ("params", "buffers", "_frozen"))
+        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._runtime
+
+    def tree_flatten(self) -> tuple[tuple[Params, ...], Runtime]:
+        return (self._params, self._buffers, self._frozen), self._runtime
+
+    @classmethod
+    def tree_unflatten(cls, runtime: Runtime, children: Sequence[Params]) -> "Model":
+        return cls(runtime, *children)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Model, (self._runtime, self._params, self._buffers, self._frozen)
+
+    def __setattr__(self, name: str, value: object) -> NoReturn:
+        raise AttributeError("a Model never changes: use with_params to get one with other weights")
+
+    def __repr__(self) -> str:
+        program = self._runtime.program
+        count = sum(int(np.prod(program.types[name].shape)) for name in program.roles.params)
+        lines = [f"Model({len(program.graph.all_nodes()):,} nodes, {count:,} parameters)"]
+        for label, specs in (("in ", self.inputs), ("out", self.outputs)):
+            lines += [f"  {label} {spec}" for spec in specs[:6]]
+            lines += [f"  {label} ... and {len(specs) - 6} more"] if specs[6:] else []
+        return "\n".join(lines)
+
+
+def _checked_param(name: str, given: object, shape: tuple[object, ...]) -> Tensor:
+    """A NumPy array is copied, since its owner could change it."""
+    array = given if isinstance(given, jax.Array) else np.array(given)
+    if array.shape != shape or not dtypes.is_float(array.dtype):
+        raise InputError(
+            f'param "{name}" must be floats of shape {list(shape)}, not {array.dtype}{list(array.shape)}'
+        )
+    return array

@@ -1,0 +1,66 @@
+"""Rebuilds a graph node by node, through a rule. Every rewrite is such a rule."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from onnx2jax import core
+from onnx2jax.core import Graph, Node, Value
+from onnx2jax.core.graph import origin
+
+# From an old node and its new operands, its new results, or None to keep the op.
+Rule: TypeAlias = Callable[[Node, Sequence[Value]], Value | Sequence[Value] | None]
+# Applied to a graph or a body, given the values that stand for its inputs.
+Pass: TypeAlias = Callable[[Graph, Sequence[Value]], Sequence[Value]]
+
+
+def run_pass(graph: Graph, pass_: Pass) -> Graph:
+    return Graph(graph.inputs, tuple(pass_(graph, graph.inputs)))
+
+
+def by_rule(make_rule: Callable[[Graph], Rule]) -> Pass:
+    """`make_rule` gets each graph or body before its rule runs on it, to look at who uses what."""
+
+    def pass_(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
+        rule = make_rule(graph)
+        new = dict(zip(graph.inputs, inputs, strict=True))
+        for node in graph.nodes:
+            operands = [new[x] for x in node.inputs]
+            token = origin.set(node.origin)
+            results = rule(node, operands)
+            if results is None:
+                results = rebuild(node, operands, pass_)
+            origin.reset(token)
+            new.update(zip(node.outputs, [results] if isinstance(results, Value) else results, strict=True))
+        return [new[y] for y in graph.outputs]
+
+    return pass_
+
+
+def rebuild(node: Node, operands: Sequence[Value], pass_: Pass) -> Sequence[Value]:
+    """The same op on new operands. Bodies go through `pass_`, and are traced anew so that work is hoisted."""
+
+    def body(graph: Graph, own: int) -> core.Body:
+        outer = operands[len(operands) - len(graph.inputs) + own :]
+        return lambda *parameters: pass_(graph, [*parameters, *outer])
+
+    match node.op:
+        case core.Cond(if_true, if_false):
+            return core.cond(operands[0], body(if_true, 0), body(if_false, 0))
+        case core.While(graph):
+            return core.while_loop(body(graph, len(graph.outputs)), operands[: len(graph.outputs)])
+        case core.Scan(graph, length, carries, scanned, reverse):
+            own = carries + scanned
+            return core.scan(body(graph, own), operands[:carries], operands[carries:own], length, reverse)
+        case core.Grad(graph, count):
+            return core.grad(body(graph, count), operands[:count])
+    if all(new is old for new, old in zip(operands, node.inputs, strict=True)):
+        return node.outputs
+    return core.apply_many(node.op, *operands)
+
+
+def detached(graph: Graph) -> Graph:
+    """With parameters for inputs, so that it holds on to nothing outside and no rule looks past them."""
+    if all(isinstance(x.op, core.Parameter) for x in graph.inputs):
+        return graph
+    inputs = tuple(core.parameter(x.type) for x in graph.inputs)
+    return Graph(inputs, tuple(by_rule(lambda graph: lambda node, operands: None)(graph, inputs)))

@@ -1,0 +1,177 @@
+"""Checks and converts the arguments of a call."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import jax
+import numpy as np
+
+from onnx2jax import core
+from onnx2jax.core import InputError, Item, Size, TensorType, Value, dtypes
+from onnx2jax.core.dtypes import Array, DType
+from onnx2jax.lowering import Context, types
+from onnx2jax.lowering.sources import KEY_IMPLEMENTATION
+from onnx2jax.reader import Declared
+
+Tensor: TypeAlias = jax.Array | Array
+# What a plan depends on: a tensor's type, a tuple of them for a sequence, or None for an empty optional.
+Form: TypeAlias = TensorType | tuple[TensorType, ...] | None
+
+
+def is_traced(array: object) -> bool:
+    return isinstance(array, jax.core.Tracer)
+
+
+@dataclass
+class Arguments:
+    """A call's inputs, flattened. `sizes` holds JAX's dims under a shape-polymorphic export."""
+
+    context: Context | None  # None keeps the declared types, as constants of the program do
+    forms: dict[str, Form]
+    arrays: list[Tensor]
+    sizes: dict[str, int]
+
+    def add(self, declared: Declared, given: object) -> None:
+        kinds = declared.kinds[1:] if declared.kinds[0] == "optional" else declared.kinds
+        if given is None and declared.kinds[0] == "optional":
+            self.forms[declared.name] = None
+        elif "map" in kinds:
+            self.forms[declared.name] = self._boxed(declared, given, Mapping if kinds[0] == "map" else list)
+        elif kinds[0] == "sequence":
+            if not isinstance(given, list | tuple):
+                raise InputError(f'input "{declared.name}" is a sequence: pass a list of arrays')
+            self.forms[declared.name] = tuple(self._tensor(declared, x, check=False) for x in given)
+        else:
+            self.forms[declared.name] = self._tensor(declared, given, check=True)
+
+    def _boxed(self, declared: Declared, given: object, expected: type) -> TensorType:
+        if not isinstance(given, expected):
+            raise InputError(
+                f'input "{declared.name}" takes a {"list of dicts" if expected is list else "dict"}'
+            )
+        box = np.empty((), object)
+        box[()] = given
+        self.arrays.append(box)
+        return core.OBJECT
+
+    def _tensor(self, declared: Declared, given: object, check: bool) -> TensorType:
+        array = _as_array(declared, given)
+        dtype = array.dtype if declared.dtype is None else declared.dtype
+        if check:
+            _check_shape(declared, array.shape)
+        self.arrays.append(converted(declared.name, array, dtype, self.context))
+        return TensorType(dtype, tuple(map(self._size, array.shape)))
+
+    def _size(self, size: int) -> Size:
+        if isinstance(size, int):
+            return size
+        self.sizes[str(size)] = size
+        try:
+            return core.symbol(str(size), low=int(size >= 1))
+        except jax.errors.InconclusiveDimensionOperation:
+            return core.symbol(str(size))
+
+
+def item_of(declared: Declared, form: Form, values: Iterator[Value]) -> Item:
+    """The input as operators see it, taking a value for each of its tensors."""
+    dtype = dtypes.FLOAT32 if declared.dtype is None else declared.dtype
+    item: Item | None = None
+    if "map" in declared.kinds and form is not None:
+        item = core.Boxed(next(values), "sequence" if "sequence" in declared.kinds else "map", dtype)
+    elif isinstance(form, tuple):
+        item = core.TensorList(tuple(next(values) for _ in form), dtype)
+    elif form is not None:
+        item = next(values)
+    return core.Maybe(item, dtype) if item is None or declared.kinds[0] == "optional" else item
+
+
+def types_in(form: Form) -> tuple[TensorType, ...]:
+    return () if form is None else form if isinstance(form, tuple) else (form,)
+
+
+def _as_array(declared: Declared, given: object) -> Tensor:
+    if isinstance(given, jax.Array):
+        return given
+    try:
+        if isinstance(given, list | tuple) and any(map(is_traced, jax.tree.leaves(given))):
+            return jax.numpy.asarray(given)
+        array = np.asarray(given, object if declared.dtype == dtypes.STRING else None)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f'input "{declared.name}" cannot be made an array: {error}') from None
+    if not array.size and isinstance(given, list | tuple) and declared.dtype is not None:
+        return array.astype(declared.dtype)
+    if array.dtype == dtypes.STRING and declared.dtype != dtypes.STRING:
+        advice = ". Pass a dict of inputs to model.run" if isinstance(given, Mapping) else ""
+        raise InputError(
+            f'input "{declared.name}" must be an array of numbers, not {type(given).__name__}{advice}'
+        )
+    return array
+
+
+def _check_shape(declared: Declared, shape: tuple[int, ...]) -> None:
+    want = declared.shape
+    if want is None or _fits(shape, want):
+        return
+    advice = ""
+    if (want[:1] == (1,) and _fits(shape[1:], want[1:])) or _fits(shape[1:], want):
+        advice = ". To run a batch, map the model over a new leading axis with jax.vmap"
+    elif _fits((1, *shape), want):
+        advice = ". Add the batch axis with x[None]"
+    elif len(shape) == len(want):
+        advice = ". If the graph allows other sizes, declare them with load(..., input_shapes=...)"
+    listed = ", ".join("?" if size is None else str(size) for size in want)
+    raise InputError(f'input "{declared.name}" must have shape [{listed}], not {list(shape)}{advice}')
+
+
+def _fits(shape: tuple[int, ...], want: tuple[int | str | None, ...]) -> bool:
+    return len(shape) == len(want) and all(
+        not isinstance(w, int) or n == w for n, w in zip(shape, want, strict=True)
+    )
+
+
+def converted(name: str, array: Tensor, dtype: DType, context: Context | None) -> Tensor:
+    """`array` in the type that holds `dtype`. Floats may be rounded; nothing else may change."""
+    if dtype == dtypes.STRING:
+        return _strings(name, array)
+    source, target = array.dtype, dtype
+    if context is not None:
+        target = context.dtype(dtype) if dtype in dtypes.STANDARD_FLOATS else types.runtime_dtype(dtype)
+    if source == target:
+        return array
+    whole = source == dtypes.BOOL or dtypes.is_integer(source)
+    if not (
+        whole
+        or (dtypes.is_float(source) and dtypes.is_float(dtype))
+        or (dtype.kind == "c" and source.kind in "fc")
+    ):
+        raise InputError(
+            f'input "{name}" must be {dtype}, not {source}. Convert it with astype, if that is meant'
+        )
+    if whole and (dtype == dtypes.BOOL or dtypes.is_integer(dtype)) and not is_traced(array):
+        value = types.misfit(np.asarray(array), target)
+        if value is not None:
+            advice = f". {types.X64_ADVICE}" if types.misfit(np.asarray(array), dtype) is None else ""
+            raise InputError(f'input "{name}" holds {value}, which does not fit in {target}{advice}')
+    with np.errstate(over="ignore"):
+        return array.astype(target)
+
+
+def _strings(name: str, array: Tensor) -> Array:
+    if isinstance(array, jax.Array) or not all(isinstance(x, str | bytes) for x in array.flat):
+        raise InputError(f'input "{name}" must hold strings')
+    texts = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in array.flat]
+    return np.array(texts, object).reshape(array.shape)
+
+
+def key_data(key: object) -> Tensor:
+    """The bits of a key of any implementation, or of the fixed key for None."""
+    if key is None:
+        return np.zeros(2, np.uint32)
+    if isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.shape:
+        if str(jax.random.key_impl(key)) == KEY_IMPLEMENTATION:
+            return jax.random.key_data(key)
+        return jax.random.bits(key, (2,), np.uint32)
+    if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.shape == (2,):
+        return key
+    raise InputError("rng_key must be one key, such as jax.random.key(0). To use several, map with jax.vmap")

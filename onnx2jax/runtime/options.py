@@ -1,0 +1,85 @@
+"""The keyword options of `load`, checked."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from onnx2jax.core import InputError, dtypes
+from onnx2jax.core.dtypes import DType
+from onnx2jax.lowering import Context
+
+CustomOps: TypeAlias = Mapping[tuple[str, str], Callable[..., object]]
+DeclaredShape: TypeAlias = tuple[int | str | None, ...]
+
+_PRECISIONS = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Options:
+    outputs: tuple[str, ...] | None = None
+    constants: Mapping[str, object] = field(default_factory=dict)
+    input_shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
+    precision: str = "highest"
+    dtype: DType | None = None
+    optimize: bool = True
+    custom_ops: CustomOps = field(default_factory=dict)
+
+    @property
+    def product_type(self) -> DType | None:
+        """A 16-bit `dtype` applies to products and outputs. What lies between keeps its declared type."""
+        return self.dtype if self.dtype is not None and self.dtype.itemsize == 2 else None
+
+    @property
+    def context(self) -> Context:
+        return Context(self.precision, self.dtype if self.product_type is None else None)
+
+
+def checked_outputs(outputs: Iterable[str] | None) -> tuple[str, ...] | None:
+    names = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
+    if names == ():
+        raise InputError("outputs= is empty: name at least one tensor")
+    return names
+
+
+def checked_shapes(shapes: Mapping[str, Sequence[object]]) -> dict[str, DeclaredShape]:
+    def size(name: str, given: object) -> int | str | None:
+        if isinstance(given, int | np.integer):
+            return int(given) if given >= 0 else None
+        if isinstance(given, float):
+            raise InputError(f'input_shapes["{name}"] holds {given}, but a size is an int, a name or None')
+        return None if given is None else str(given)
+
+    for name, shape in shapes.items():
+        if not isinstance(shape, Sequence) or isinstance(shape, str):
+            raise InputError(f'input_shapes["{name}"] must be a tuple of sizes, such as ("batch", 3)')
+    return {name: tuple(size(name, given) for given in shape) for name, shape in shapes.items()}
+
+
+def checked_precision(precision: str | jax.lax.Precision | None) -> str:
+    name = precision.name if isinstance(precision, jax.lax.Precision) else precision or "default"
+    if str(name).lower() not in _PRECISIONS:
+        raise InputError(f"precision={precision!r} is not one of {', '.join(_PRECISIONS)}")
+    return name.lower()
+
+
+def checked_dtype(dtype: DTypeLike | None) -> DType | None:
+    if dtype is None:
+        return None
+    try:
+        result: DType = np.dtype(dtype)
+    except TypeError:
+        result = dtypes.STRING
+    if result not in dtypes.STANDARD_FLOATS:
+        raise InputError(f"dtype={dtype!r} is not one of float16, bfloat16, float32 and float64")
+    return result
+
+
+def checked_custom_ops(custom_ops: CustomOps) -> CustomOps:
+    for key, function in custom_ops.items():
+        if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
+            raise InputError(f"custom_ops maps (domain, name) to a function, not {key!r} to {function!r}")
+    return {("" if domain == "ai.onnx" else domain, name): f for (domain, name), f in custom_ops.items()}

@@ -1,0 +1,200 @@
+"""The static part of a model: its graph, its options and its signature. It is a Model's tree structure."""
+
+import difflib
+import hashlib
+import pickle
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from onnx2jax import core
+from onnx2jax.core import InputError, Item, TensorType, Value
+from onnx2jax.core.dtypes import Array
+from onnx2jax.expand import Operators, SymbolicExpansion, WeightRoles, check_supported, weight_roles
+from onnx2jax.reader import Declared, OnnxGraph, OnnxModel, pruned
+from onnx2jax.runtime.custom import custom_operator
+from onnx2jax.runtime.inputs import Arguments, item_of, types_in
+from onnx2jax.runtime.options import Options
+from onnx2jax.runtime.specs import TensorSpec, spec_of
+
+
+@dataclass(frozen=True)
+class Symbolic:
+    """The expansion at load."""
+
+    inputs: tuple[TensorSpec, ...]
+    items: Mapping[str, Item]
+    unknown: Mapping[str, Declared]
+    reads: list[tuple[str, Value]]
+
+    def spec(self, declared: Declared) -> TensorSpec:
+        name = declared.name
+        spec = spec_of(name, self.items[name] if name in self.items else self.unknown.get(name, declared))
+        return spec if spec.dtype is not None else spec_of(name, declared)
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    model: OnnxModel
+    options: Options
+    roles: WeightRoles
+    types: Mapping[str, TensorType]  # of the params and buffers
+    arrays: Mapping[str, Array]  # all other weights: constants of the program, or unused
+
+    @staticmethod
+    def create(
+        model: OnnxModel,
+        arrays: Mapping[str, Array],
+        options: Options,
+        trainable: Callable[[str], bool] | None,
+    ) -> "Program":
+        graph, custom = _selected(model, options), _operators(options)
+        check_supported(graph, custom)
+        roles = weight_roles(graph, model.weights, arrays, options.constants, custom, trainable)
+        types = {
+            name: TensorType(arrays[name].dtype, arrays[name].shape) for name in roles.params + roles.buffers
+        }
+        # Copies, so that no file stays mapped.
+        rest = {name: x if x.flags.owndata else x.copy() for name, x in arrays.items() if name not in types}
+        return Program(model, options, roles, types, rest)
+
+    @cached_property
+    def graph(self) -> OnnxGraph:
+        return _selected(self.model, self.options)
+
+    @cached_property
+    def operators(self) -> Operators:
+        return _operators(self.options)
+
+    @cached_property
+    def accepted(self) -> dict[str, Declared]:
+        """The inputs that a call may name, with those that have an initializer as their default."""
+        return {x.name: x for x in self.graph.inputs if x.name not in self.options.constants}
+
+    @cached_property
+    def positional(self) -> tuple[str, ...]:
+        return tuple(name for name in self.accepted if name not in self.model.weights)
+
+    @cached_property
+    def required(self) -> tuple[str, ...]:
+        """Not optionals, nor the inputs that `outputs=` has cut off."""
+        used = self.accepted if self.options.outputs is None else self.graph.last_use
+        return tuple(x for x in self.positional if x in used and self.accepted[x].kinds[0] != "optional")
+
+    @cached_property
+    def signature(self) -> tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]:
+        symbolic = self.expand_symbolic()
+        return symbolic.inputs, tuple(map(symbolic.spec, self.graph.outputs))
+
+    @cached_property
+    def uses_float64(self) -> bool:
+        if self.options.dtype is not None:
+            return self.options.dtype == core.dtypes.FLOAT64
+        ends = (*self.graph.inputs, *self.graph.outputs, *self.types.values())
+        return any(
+            x.dtype is not None and x.dtype in (core.dtypes.FLOAT64, core.dtypes.COMPLEX128) for x in ends
+        )
+
+    def known_items(self) -> dict[str, Item]:
+        """Weights and constants, by their tensors' names."""
+        items: dict[str, Item] = {}
+        for name, weight in self.model.weights.items():
+            if weight in self.types:
+                items[name] = core.apply(core.Weight(weight, self.types[weight]))
+            elif name in self.graph.last_use:
+                items[name] = core.constant(self.arrays[weight])
+        for declared in self.graph.inputs:
+            if declared.name in self.options.constants:
+                items[declared.name] = _constant_item(declared, self.options.constants[declared.name])
+        return items
+
+    def expand_symbolic(self) -> Symbolic:
+        expansion = SymbolicExpansion(self.operators)
+        inputs = [self.accepted[name] for name in self.positional]
+        shapes = expansion.input_shapes(inputs)
+        items = self.known_items()
+        for x in inputs:
+            if x.kinds == ("tensor",) and x.dtype is not None and x.name in shapes:
+                items[x.name] = core.parameter(TensorType(x.dtype, shapes[x.name]), x.name)
+            else:
+                expansion.unknown[x.name] = x
+        with core.within(core.Scope(expansion, core.parameter(core.KEY))):
+            expanded = expansion.run(self.graph, items)
+        specs = tuple(TensorSpec(x.name, x.dtype, shapes.get(x.name), x.kinds[0]) for x in inputs)
+        return Symbolic(specs, expanded, expansion.unknown, expansion.reads)
+
+    @cached_property
+    def digest(self) -> str:
+        """Of all but the values of the params and buffers."""
+        options = replace(self.options, constants={}, custom_ops={})
+        functions = {key: id(function) for key, function in self.options.custom_ops.items()}
+        digest = hashlib.blake2b(self.model.skeleton)
+        digest.update(repr((options, self.roles, functions)).encode())
+        digest.update(pickle.dumps(sorted(self.options.constants.items())))
+        for array in self.arrays.values():
+            digest.update(repr(array.tolist()).encode() if array.dtype == object else array.tobytes())
+        return digest.hexdigest()
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"Program(#{self.digest[:12]})"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _unpickle, (self.model.skeleton, self.options, self.roles, self.types, self.arrays)
+
+
+def _unpickle(
+    skeleton: bytes,
+    options: Options,
+    roles: WeightRoles,
+    types: Mapping[str, TensorType],
+    arrays: Mapping[str, Array],
+) -> Program:
+    return Program(OnnxModel.from_skeleton(skeleton, options.custom_ops), options, roles, types, arrays)
+
+
+def _operators(options: Options) -> Operators:
+    return {key: custom_operator(function) for key, function in options.custom_ops.items()}
+
+
+def check_names(what: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            close = list(known) if len(known) <= 8 else difflib.get_close_matches(str(name), known, 3, 0)
+            listed = ", ".join(f'"{other}"' for other in close) or "none"
+            raise InputError(
+                f'{what} "{name}"; {"there are" if len(known) <= 8 else "the closest are"}: {listed}'
+            )
+
+
+def _selected(model: OnnxModel, options: Options) -> OnnxGraph:
+    """The graph with the options' input shapes and outputs."""
+    graph = model.graph
+    names = [x.name for x in graph.inputs]
+    check_names("constants= names an unknown input,", options.constants, names)
+    check_names("input_shapes= names an unknown input,", options.input_shapes, names)
+    inputs = tuple(replace(x, shape=options.input_shapes.get(x.name, x.shape)) for x in graph.inputs)
+    outputs = graph.outputs
+    if options.outputs is not None:
+        tensors = {*names, *model.weights, *(name for node in graph.nodes for name in node.outputs if name)}
+        check_names("outputs= names an unknown tensor,", options.outputs, tensors)
+        declared = {y.name: y for y in graph.outputs}
+        outputs = tuple(declared.get(name, Declared(name)) for name in options.outputs)
+    if not outputs:
+        raise core.InvalidModelError("the graph has no outputs: it is empty or cut short")
+    return pruned(OnnxGraph(inputs, graph.nodes, outputs))
+
+
+def _constant_item(declared: Declared, given: object) -> Item:
+    arguments = Arguments(None, {}, [], {})
+    arguments.add(declared, given)
+    form = arguments.forms[declared.name]
+    pairs = zip(arguments.arrays, types_in(form), strict=True)
+    return item_of(declared, form, (core.constant(np.asarray(array), type_.dtype) for array, type_ in pairs))

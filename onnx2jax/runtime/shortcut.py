@@ -1,0 +1,88 @@
+"""The path of a repeated direct call: one look-up by the arguments' types, then the compiled program."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+
+import jax
+import numpy as np
+
+from onnx2jax.runtime.call import Runtime
+from onnx2jax.runtime.inputs import Arguments, converted, is_traced
+from onnx2jax.runtime.plan import MAX_SIGNATURES, Step
+from onnx2jax.runtime.stage import DeviceStage, target_of
+from onnx2jax.runtime.weights import Weights
+
+Shortcut = Callable[[Sequence[object]], Sequence[object]]
+
+
+class Shortcuts:
+    """Calls a model, and remembers for each kind of call that is a single program how to skip the checks."""
+
+    def __init__(self, runtime: Runtime, weights: Weights) -> None:
+        self._runtime, self._weights = runtime, weights
+        self._known: dict[Hashable, Shortcut] = {}
+
+    def call(self, args: Sequence[object], kwargs: Mapping[str, object], key: object) -> Sequence[object]:
+        given = (*args, *kwargs.values()) if kwargs else args
+        signature = None if key is not None else _signature(given, kwargs)
+        if (shortcut := self._known.get(signature)) is not None:
+            outputs = shortcut(given)
+            if not isinstance(
+                outputs[0], jax.core.Tracer
+            ):  # or else a trace is on, and its target is unknown
+                return outputs
+        inputs = self._runtime.named(args, kwargs)
+        arguments = self._runtime.arguments(inputs)
+        outputs, steps = self._runtime.call(self._weights, arguments, key)
+        if signature is not None and (shortcut := self._shortcut(inputs, arguments, steps, outputs)):
+            if len(self._known) >= MAX_SIGNATURES:
+                self._known = {}
+            self._known[signature] = shortcut
+        return outputs
+
+    def _shortcut(
+        self,
+        inputs: Mapping[str, object],
+        arguments: Arguments,
+        steps: Sequence[Step],
+        outputs: Sequence[object],
+    ) -> Shortcut | None:
+        if len(steps) != 1 or steps[0].reads or steps[0].uses_key or self._weights.any_traced():
+            return None
+        stage, results = steps[0].stage, arguments.arrays[len(inputs) + 1 :]
+        if not isinstance(stage, DeviceStage) or list(arguments.forms) != [
+            x for x in arguments.forms if x in inputs
+        ]:
+            return None
+        if len(results) != len(outputs) or any(a is not b for a, b in zip(results, outputs, strict=True)):
+            return None
+        program = stage.bound(self._weights, target_of((*inputs.values(), *self._weights.arrays.values())))
+        names, context = list(arguments.forms), self._runtime.program.options.context
+        order = [list(inputs).index(names[place]) for place in steps[0].operands if isinstance(place, int)]
+        conversions = [
+            (i, name, arguments.forms[name].dtype)
+            for i, (name, x) in enumerate(inputs.items())
+            if x is not arguments.arrays[names.index(name)]
+        ]
+        if not conversions and order == list(range(len(inputs))):
+            return lambda given: program(*given)
+
+        def shortcut(given: Sequence[object]) -> Sequence[object]:
+            arrays = list(given)
+            for i, name, dtype in conversions:
+                arrays[i] = converted(name, arrays[i], dtype, context)
+            return program(*[arrays[i] for i in order])
+
+        return shortcut
+
+
+def _signature(given: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:
+    """All that the checks and the choice of target depend on, or None unless all are concrete arrays."""
+    parts: list[object] = [jax.config.jax_enable_x64, jax.config.jax_default_device, *kwargs]
+    for x in given:
+        if type(x) is np.ndarray:
+            parts += x.shape, x.dtype
+        elif not is_traced(x) and isinstance(x, jax.Array):
+            parts += x.shape, x.dtype, x.sharding
+        else:
+            return None
+    return tuple(parts)

@@ -1,0 +1,102 @@
+"""A stage rewritten for one target, and split into work on weights alone and the rest."""
+
+import hashlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import jax
+
+from onnx2jax import core
+from onnx2jax.core import Graph, Node, Value
+from onnx2jax.lowering import Context, evaluate
+from onnx2jax.runtime.cache import Cache
+from onnx2jax.runtime.inputs import Tensor
+
+# Unpacking or transforming a weight enlarges it by less than this. Spreading it over a batch is not kept.
+_MAX_GROWTH = 16
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """A value that depends on weights and constants alone. Equal expressions have equal keys."""
+
+    value: Value
+    key: str
+    weights: frozenset[str]
+
+
+def prepared_values(graph: Graph) -> list[Prepared]:
+    """The largest such expressions that the rest of `graph` uses."""
+    known: dict[Value, Prepared] = {}
+    stored: dict[Value, int] = {}  # elements in the weights and constants beneath
+    for node in graph.nodes:
+        if _can_prepare(node) and all(x in known for x in node.inputs):
+            size = sum(int(y.size) for y in node.outputs)
+            beneath = max((stored[x] for x in node.inputs), default=size)
+            if size <= _MAX_GROWTH * beneath or isinstance(node.op, core.Broadcast):
+                own = [node.op.name] if isinstance(node.op, core.Weight) else []
+                weights = frozenset(own).union(*(known[x].weights for x in node.inputs))
+                for i, y in enumerate(node.outputs):
+                    text = repr((node.op, i, [known[x].key for x in node.inputs]))
+                    known[y] = Prepared(
+                        y, hashlib.blake2b(text.encode(), digest_size=12).hexdigest(), weights
+                    )
+                    stored[y] = 0 if isinstance(node.op, core.Iota) else beneath
+    roots: dict[Value, Prepared] = {}
+    for value in known:
+        if any(user is None or user.outputs[0] not in known for user in graph.users.get(value, ())):
+            while isinstance(
+                value.op, core.Broadcast | core.Reshape | core.Barrier
+            ):  # free inside the program
+                value = value.node.inputs[0]
+            if known[value].weights or stored[value] > core.MAX_FOLDED_SIZE:
+                roots[value] = known[value]
+    return list(roots.values())
+
+
+def _can_prepare(node: Node) -> bool:
+    if isinstance(node.op, core.Custom) or any(map(core.holds_dims, node.outputs)):
+        return False
+    sizes = jax.tree.leaves([list(vars(node.op).values()), [y.shape for y in node.outputs]])
+    return not any(isinstance(size, core.Dim | Graph) for size in sizes)
+
+
+class Variant:
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self.graph = graph
+        self.context = context
+        self.prepared = prepared_values(graph)
+        self._preparers: Cache[tuple[str, ...], Callable[..., list[jax.Array]]] = Cache(4)
+
+    @cached_property
+    def compiled(self) -> Callable[..., list[jax.Array]]:
+        """Takes the prepared weights, then the stage's inputs."""
+        graph = Graph((*(p.value for p in self.prepared), *self.graph.inputs), self.graph.outputs)
+        context = self.context
+
+        def onnx_model(*arrays: Tensor) -> list[jax.Array]:
+            return evaluate(graph, context, arrays)
+
+        return jax.jit(onnx_model)
+
+    def prepare(self, wanted: Sequence[Prepared], weights: Mapping[str, Tensor]) -> list[jax.Array]:
+        graph, context = Graph((), tuple(p.value for p in wanted)), self.context
+
+        def prepare_weights(weights: Mapping[str, Tensor]) -> list[jax.Array]:
+            return evaluate(graph, context, (), weights)
+
+        function = self._preparers.add(tuple(p.key for p in wanted), jax.jit(prepare_weights))
+        return function({name: weights[name] for p in wanted for name in p.weights})
+
+    def run(
+        self,
+        context: Context,
+        ready: Mapping[str, Tensor],
+        weights: Mapping[str, Tensor],
+        inputs: Sequence[Tensor],
+    ) -> list[jax.Array]:
+        """All of it in the current trace, but for the prepared weights that are `ready`."""
+        given = [p for p in self.prepared if p.key in ready]
+        graph = Graph((*(p.value for p in given), *self.graph.inputs), self.graph.outputs)
+        return evaluate(graph, context, [*(ready[p.key] for p in given), *inputs], weights)
