@@ -1,0 +1,95 @@
+"""If."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnx2jax import core
+from onnx2jax.core import (
+    DynamicShapeError,
+    InvalidModelError,
+    Item,
+    ShapeError,
+    TensorType,
+    Undecided,
+    Value,
+)
+from onnx2jax.core.graph import next_serial
+from onnx2jax.ops.registry import Static, Subgraph, operator
+
+# What a subgraph may raise when it is expanded ahead of knowing that it will run.
+SPECULATION_ERRORS = (Undecided, ShapeError, DynamicShapeError, InvalidModelError)
+
+
+def truth(condition: Value) -> Value:
+    """A condition as a scalar."""
+    if condition.dtype != core.dtypes.BOOL or core.differ(condition.size, 1):
+        raise ShapeError(f"a condition must be one boolean, not {condition}")
+    return core.reshape(condition, ())
+
+
+def either_type(a: TensorType, b: TensorType) -> TensorType:
+    """At load, a type that describes both."""
+    if a.dtype != b.dtype or len(a.shape) != len(b.shape):
+        raise Undecided(f"a value may be {a} or {b}")
+    return TensorType(
+        a.dtype, tuple(m if m == n else core.unknown_size() for m, n in zip(a.shape, b.shape, strict=True))
+    )
+
+
+@operator("If")
+def if_(condition: Static, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
+    """A compiled branch if both sides give the same types. Otherwise the condition is read."""
+    condition = truth(condition)
+    if condition.data is None:
+        start = next_serial()
+        sides = [_speculate(branch, start) for branch in (then_branch, else_branch)]
+        valid = [side for side in sides if side is not None]
+        if len(valid) == 2 and (joined := _join(condition, *valid, start=start)) is not None:
+            return joined
+        if valid and not core.current_scope().resolver.can_read:
+            return [_either(a, b) for a, b in zip(valid[0], valid[-1], strict=True)]
+    return (then_branch if core.read(condition) else else_branch)()
+
+
+def _speculate(branch: Subgraph, start: int) -> list[Item] | None:
+    """None if the branch is invalid for these shapes, or must read a value of its own."""
+    scope = core.current_scope()
+    try:
+        with core.within(
+            replace(scope, branch_start=start if scope.branch_start is None else scope.branch_start)
+        ):
+            return branch()
+    except SPECULATION_ERRORS as error:
+        if isinstance(error, Undecided) and not scope.resolver.can_read:
+            raise
+        return None
+
+
+def _form(item: Item | None) -> object:
+    inner = _form(item.item) if isinstance(item, core.Maybe) else None
+    return type(item), inner, [x.type for x in core.tensors_in(item)]
+
+
+def _join(condition: Value, first: list[Item], second: list[Item], *, start: int) -> list[Item] | None:
+    if list(map(_form, first)) != list(map(_form, second)) or any(isinstance(x, core.Tail) for x in first):
+        return None
+    if_true, if_false = ([x for item in side for x in core.tensors_in(item)] for side in (first, second))
+    try:
+        results = iter(core.join_branches(condition, if_true, if_false, start))
+    except Undecided:
+        return None
+
+    def refilled(item: Item) -> Item:
+        if isinstance(item, core.TensorList):
+            return core.TensorList(tuple(next(results) for _ in item.items), item.dtype)
+        if isinstance(item, core.Maybe):
+            return replace(item, item=None if item.item is None else refilled(item.item))
+        return next(results)
+
+    return list(map(refilled, first))
+
+
+def _either(a: Item, b: Item) -> Item:
+    if isinstance(a, Value) and isinstance(b, Value):
+        return a if a is b and a.data is None else core.parameter(either_type(a.type, b.type))
+    raise Undecided("the branches give different sequences or optionals")

@@ -1,0 +1,144 @@
+"""Sequences and optionals. Their lengths and presence are known during expansion, like shapes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnx2jax import core
+from onnx2jax.core import (
+    Item,
+    Maybe,
+    ShapeError,
+    Size,
+    Tail,
+    TensorList,
+    Undecided,
+    Value,
+    dtypes,
+)
+from onnx2jax.core.dtypes import DType
+from onnx2jax.ops.loop import iteration, tensors
+from onnx2jax.ops.registry import Int, Static, Subgraph, operator
+
+
+def _listed(items: Sequence[Value], dtype: DType) -> TensorList:
+    for x in items:
+        if x.dtype != dtype:
+            raise ShapeError(f"a sequence of {dtypes.dtype_name(dtype)} cannot hold {x}")
+    return TensorList(tuple(items), dtype)
+
+
+def _position(position: int, length: int, extra: int = 0) -> int:
+    if not -length <= position < length + extra:
+        raise ShapeError(f"position {position} is out of range for a sequence of length {length}")
+    return position + length if position < 0 else position
+
+
+@operator("SequenceEmpty", since=11)
+def sequence_empty(*, dtype: int = 1) -> TensorList:
+    return TensorList((), dtypes.from_onnx(dtype))
+
+
+@operator("SequenceConstruct", since=11)
+def sequence_construct(first: Value, *rest: Value) -> TensorList:
+    return _listed([first, *rest], first.dtype)
+
+
+@operator("SequenceLength", since=11)
+def sequence_length(sequence: TensorList) -> Value:
+    return core.constant(len(sequence.items), dtypes.INT64)
+
+
+@operator("SequenceAt", since=11)
+def sequence_at(sequence: TensorList, position: Static) -> Value:
+    """A position from run time is read only if the items differ in shape."""
+    position = core.reshape(position, ())
+    if position.data is None and len({x.type for x in sequence.items}) == 1:
+        return core.take(concat_from_sequence(sequence, axis=0, new_axis=1), position)
+    return sequence.items[_position(int(core.read(position)), len(sequence.items))]
+
+
+@operator("SequenceInsert", since=11)
+def sequence_insert(sequence: TensorList | Tail, x: Value, position: Int | None = None) -> TensorList:
+    items = list(sequence.items)
+    if position is not None and isinstance(sequence, Tail):
+        raise Undecided("a position is needed in a sequence that grows")
+    items.insert(len(items) if position is None else _position(position, len(items), extra=1), x)
+    # Exporters leave SequenceEmpty at its default type, so the first item decides.
+    grown = _listed(items, sequence.dtype if sequence.items else x.dtype)
+    return replace(sequence, items=grown.items, dtype=grown.dtype, stacked=None)
+
+
+@operator("SequenceErase", since=11)
+def sequence_erase(sequence: TensorList, position: Int | None = None) -> TensorList:
+    index = _position(-1 if position is None else position, len(sequence.items))
+    return TensorList(core.without(sequence.items, [index]), sequence.dtype)
+
+
+@operator("SplitToSequence", since=11)
+def split_to_sequence(
+    x: Value, split: Static | None = None, *, axis: int = 0, keepdims: int = 1
+) -> TensorList:
+    axis = core.normalize_axis(axis, x.rank)
+    if split is None and not keepdims:
+        return TensorList(tuple(core.unstack(x, axis)), x.dtype, core.moveaxis(x, axis, 0))
+    sizes: Sequence[Size]
+    if split is not None and split.rank:
+        sizes = core.read_sizes(split)
+    else:
+        size, whole = 1 if split is None else int(core.read(split)), int(x.shape[axis])
+        if size < 1:
+            raise ShapeError(f"cannot split into pieces of size {size}")
+        sizes = [min(size, whole - start) for start in range(0, whole, size)]
+    return TensorList(tuple(core.split(x, sizes, axis)), x.dtype)
+
+
+@operator("ConcatFromSequence", since=11)
+def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: int = 0) -> Value:
+    if not sequence.items:
+        raise ShapeError("cannot concatenate an empty sequence")
+    if sequence.stacked is None:
+        return (core.stack if new_axis else core.concat)(sequence.items, axis)
+    shape = sequence.items[0].shape
+    axis = core.normalize_axis(axis, len(shape) + bool(new_axis))
+    moved = core.moveaxis(sequence.stacked, 0, axis)
+    return (
+        moved
+        if new_axis
+        else core.reshape(moved, core.replaced(shape, axis, len(sequence.items) * shape[axis]))
+    )
+
+
+@operator("SequenceMap", since=17)
+def sequence_map(sequence: TensorList, *others: TensorList | Value, body: Subgraph) -> Sequence[TensorList]:
+    lengths = {len(x.items) for x in (sequence, *others) if isinstance(x, TensorList)}
+    if len(lengths) > 1:
+        raise ShapeError(f"the sequences must have one length, not {sorted(lengths)}")
+    rows = []
+    for i in range(len(sequence.items)):
+        with iteration(i):
+            rows.append(
+                tensors(body(*(x.items[i] if isinstance(x, TensorList) else x for x in (sequence, *others))))
+            )
+    if not rows:
+        return [TensorList((), sequence.dtype if dtype is None else dtype) for dtype in body.output_dtypes]
+    return [_listed(column, column[0].dtype) for column in zip(*rows, strict=True)]
+
+
+@operator("Optional", since=15)
+def optional(item: Value | TensorList | None = None, *, type: DType | None = None) -> Maybe:
+    """The reader reduces the attribute `type` to its element type."""
+    return Maybe(item, item.dtype if item is not None else dtypes.FLOAT32 if type is None else type)
+
+
+@operator("OptionalHasElement", since=15)
+def optional_has_element(item: Item | None = None) -> Value:
+    return core.constant((item.item if isinstance(item, Maybe) else item) is not None)
+
+
+@operator("OptionalGetElement", since=15)
+def optional_get_element(item: Item) -> Item:
+    if not isinstance(item, Maybe):
+        return item
+    if item.item is None:
+        raise ShapeError("the optional is empty")
+    return item.item

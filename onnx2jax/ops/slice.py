@@ -1,0 +1,96 @@
+"""Slice, with bounds that are known, symbolic, or computed at run time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from onnx2jax import core
+from onnx2jax.core import Dim, InvalidModelError, ShapeError, Size, Undecided, Value, dtypes
+from onnx2jax.ops.registry import Ints, Static, operator
+
+# Exporters write "to the end" as some huge number. A symbolic axis is taken to be shorter than this.
+_FAR = 10**9
+
+
+@operator("Slice", since=10)
+def slice_(
+    x: Value, starts: Static, ends: Static, axes: Ints | None = None, steps: Ints | None = None
+) -> Value:
+    core.check_rank("starts", starts, 0, 1)
+    count = int(starts.size)
+    axes = core.normalize_axes(range(count) if axes is None else axes, x.rank)
+    steps = [1] * count if steps is None else steps
+    if not count == ends.size == len(axes) == len(steps):
+        raise ShapeError("starts, ends, axes and steps must have one length")
+    if 0 in steps:
+        raise InvalidModelError("a step cannot be 0")
+    for i, (axis, step) in enumerate(zip(axes, steps, strict=True)):
+        start, end = core.element(starts, i), core.element(ends, i)
+        try:
+            if core.is_size(start) and core.is_size(end):
+                x = _known_slice(x, axis, start, end, step)
+            else:
+                x = _runtime_slice(x, axis, core.flatten(starts)[i], core.flatten(ends)[i], step)
+        except Undecided:
+            x = core.narrow(x, axis, 0, core.unknown_size())
+    return x
+
+
+@operator("Slice")
+def slice_1(
+    x: Value, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
+) -> Value:
+    return slice_(x, core.constant(starts, dtypes.INT64), core.constant(ends, dtypes.INT64), axes)
+
+
+def _clamped(index: Size, whole: Size, low: Size, high: Size) -> Size:
+    if isinstance(whole, Dim) and isinstance(index, int) and abs(index) >= _FAR:
+        return high if index > 0 else core.min_size(low, high)
+    if isinstance(index, Dim) and core.at_most(index, 0) and core.at_most(0, index) is None:
+        raise Undecided(f"{index} may be 0, which is the start, or less, which counts from the end")
+    return core.min_size(core.max_size(index + whole if index < 0 else index, low), high)
+
+
+def _known_slice(x: Value, axis: int, start: Size, end: Size, step: int) -> Value:
+    whole = x.shape[axis]
+    if step > 0:
+        first, stop = _clamped(start, whole, 0, whole), _clamped(end, whole, 0, whole)
+    else:  # as a forward slice of the reversed axis
+        x = core.reverse(x, axis)
+        first, stop = (whole - 1 - _clamped(i, whole, low, whole - 1) for i, low in ((start, 0), (end, -1)))
+    size = core.ceil_div(core.max_size(stop - first, 0), abs(step))
+    return core.narrow(x, axis, first, size, 1 if size in (0, 1) else abs(step))
+
+
+def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> Value:
+    """Only the length is read, so a moving window of one length is compiled once.
+
+    Where start and end differ by a constant, the length is that unless the window leaves the axis.
+    A loop counter's range can prove that it does not. Under a transformation it is assumed, and
+    a window that does leave gives NaN.
+    """
+    whole, span = x.shape[axis], core.difference(end, start)
+    expected = (
+        None if span is None else core.max_size(core.ceil_div(span if step > 0 else -span, abs(step)), 0)
+    )
+    if expected is not None and step == 1 and _is_inside(core.element(start), expected, whole):
+        return core.dynamic_slice(x, axis, start, expected)
+    start, end = (core.convert(index, dtypes.INT64) for index in (start, end))
+    start, end = (core.where(index < 0, index + whole, index) for index in (start, end))
+    last = whole if step > 0 else whole - 1
+    start, end = core.clip(start, 0, last), core.clip(end, 0 if step > 0 else -1, last)
+    distance = end - start if step > 0 else start - end
+    stride = min(abs(step), _FAR)
+    length = core.where(distance > 0, (distance - 1) / stride + 1, 0)
+    if expected is not None and not core.current_scope().resolver.can_read:
+        raise Undecided("the window may leave the axis")
+    known = core.read(length) if expected is None else core.try_read(length)
+    size = int(known) if known is not None else core.min_size(expected or 0, core.ceil_div(whole, stride))
+    if known is not None and step == 1:
+        return core.dynamic_slice(x, axis, start, size)
+    positions = start + core.iota(size) * (stride * int(np.sign(step)))
+    return core.gather(x, [core.where(core.equal(length, size), positions, -1)], axis)
+
+
+def _is_inside(start: Size, length: Size, whole: Size) -> bool:
+    return bool(core.at_most(0, start) and core.at_most(start + length, whole))
