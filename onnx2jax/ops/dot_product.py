@@ -1,0 +1,134 @@
+"""Scaled dot-product attention, which every attention operator is built on.
+
+Queries, keys and values are [batch, heads, sequence, size]. Only elementwise steps and the softmax
+lie between the two products, because that chain is what rewrites recognise.
+"""
+
+from dataclasses import dataclass
+from math import inf
+
+from onnx2jax import core
+from onnx2jax.core import InvalidModelError, Shape, ShapeError, Size, Value, dtypes
+
+
+@dataclass(frozen=True)
+class Attended:
+    """The result, then the stages on the way to it, each [batch, heads, queries, keys]."""
+
+    output: Value
+    scores: Value
+    capped: Value
+    biased: Value
+    probabilities: Value
+
+
+def check_together(**inputs: Value | None) -> None:
+    if len({x is None for x in inputs.values()}) > 1:
+        raise InvalidModelError(f"{' and '.join(inputs)} must be given together")
+
+
+def divide_evenly(what: str, total: Size, heads: Size) -> Size:
+    if core.at_most(heads, 0) or core.differ(total % heads, 0):
+        raise ShapeError(f"cannot share {total} {what} evenly among {heads} heads")
+    return total // heads
+
+
+def unpack_heads(name: str, x: Value, heads: int) -> Value:
+    """[batch, sequence, heads * size] as [batch, sequence, heads, size]."""
+    core.check_rank(name, x, 3)
+    return core.reshape(x, (*x.shape[:2], heads, divide_evenly(f"channels of {name}", x.shape[2], heads)))
+
+
+def split_heads(name: str, x: Value, heads: int) -> Value:
+    """[batch, sequence, heads * size] as [batch, heads, sequence, size]."""
+    return core.transpose(unpack_heads(name, x, heads), (0, 2, 1, 3))
+
+
+def merge_heads(x: Value) -> Value:
+    batch, heads, length, size = x.shape
+    return core.reshape(core.transpose(x, (0, 2, 1, 3)), (batch, length, heads * size))
+
+
+def scale_queries(q: Value, scale: float | None) -> Value:
+    """By default, by the inverse root of the head size."""
+    size = q.shape[-1]
+    if scale is not None:
+        return q * scale
+    if isinstance(size, int):
+        return q * max(size, 1) ** -0.5
+    return q * core.convert(core.rsqrt(core.constant(size, dtypes.at_least_float32(q.dtype))), q.dtype)
+
+
+def positions(length: Size, axis: int, dtype: dtypes.DType = dtypes.INT64) -> Value:
+    """0, 1, ... along one axis of [batch, heads, queries, keys]."""
+    return core.along(core.iota(length, dtype), axis, 4)
+
+
+def restrict(bias: Value | None, allowed: Value) -> Value:
+    """`bias`, with -inf where a query may not see a key."""
+    return core.where(allowed, core.constant(0, dtypes.FLOAT32) if bias is None else bias, -inf)
+
+
+def query_key_product(q: Value, k: Value, scale: float | None) -> Value:
+    """[batch, heads, queries, keys], where shared keys make the heads two axes: [key heads, group]."""
+    core.check_rank("the query", q, 4)
+    core.check_shape("the key", k, (q.shape[0], *k.shape[1:3], q.shape[3]))
+    q = scale_queries(q, scale)
+    if q.shape[1] != k.shape[1]:
+        group = divide_evenly("query heads", q.shape[1], k.shape[1])
+        q = core.reshape(q, (q.shape[0], k.shape[1], group, *q.shape[2:]))
+    return core.dot(q, k, ([q.rank - 1], [3]), ([0, 1], [0, 1]))
+
+
+def weigh_values(probabilities: Value, v: Value) -> Value:
+    """The second product. Its heads are grouped as the first one's are."""
+    core.check_shape("the value", v, (*probabilities.shape[:2], probabilities.shape[-1], v.shape[-1]))
+    return core.dot(probabilities, v, ([probabilities.rank - 1], [2]), ([0, 1], [0, 1]))
+
+
+def _grouped_like(bias: Value, shape: Shape, scores: Value) -> Value:
+    """A bias that broadcasts to `shape`, with the head axes of `scores` and its other axes still small."""
+    sizes = (1,) * (4 - bias.rank) + bias.shape
+    if bias.rank > 4 or any(
+        core.differ(have, 1) and core.differ(have, want) for have, want in zip(sizes, shape, strict=True)
+    ):
+        raise ShapeError(f"the mask or bias is {bias}, but must broadcast to {list(shape)}")
+    if sizes[1] == 1:
+        return core.reshape(bias, (sizes[0], *(1,) * (scores.rank - 3), *sizes[2:]))
+    bias = core.broadcast_to(bias, core.replaced(sizes, 1, shape[1]))
+    return core.reshape(bias, (sizes[0], *scores.shape[1:-2], *sizes[2:]))
+
+
+def attend(
+    q: Value,
+    k: Value,
+    v: Value,
+    bias: Value | None = None,
+    *,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_dtype: dtypes.DType | None = None,
+) -> Attended:
+    """softmax(softcap(scale * q @ k.T) + bias) @ v. Consecutive query heads share a head of k and v.
+
+    A query whose bias is -inf for every key gives zeros.
+    """
+    scores = query_key_product(q, k, scale)
+    shape = (*q.shape[:3], k.shape[2])
+    capped = core.widen(scores)
+    if softcap > 0:
+        capped = core.tanh(capped / softcap) * softcap
+    biased = logits = capped
+    sees_a_key = None
+    if bias is not None:
+        bias = _grouped_like(core.convert(bias, capped.dtype), shape, scores)
+        sees_a_key = core.reduce_max(core.not_equal(bias, -inf), -1, keepdims=True)
+        biased = capped + core.broadcast_to(bias, scores.shape)
+        # Blind rows lose their bias before the softmax, so that no NaN reaches a gradient.
+        logits = capped + core.broadcast_to(core.where(sees_a_key, bias, 0), scores.shape)
+    probabilities = core.softmax(core.convert(logits, softmax_dtype or logits.dtype), -1)
+    output = weigh_values(core.convert(probabilities, v.dtype), v)
+    if sees_a_key is not None:
+        output, probabilities = (core.where(sees_a_key, x, 0) for x in (output, probabilities))
+    stages = (output, scores, capped, biased, probabilities)
+    return Attended(*(core.reshape(core.convert(x, q.dtype), (*shape[:3], x.shape[-1])) for x in stages))

@@ -1,0 +1,159 @@
+"""Products and convolutions that ONNX Runtime's optimizers have fused with their neighbours."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+from onnx2jax import core
+from onnx2jax.core import InvalidModelError, ShapeError, Value
+from onnx2jax.ops import activation as unary
+from onnx2jax.ops.conv import conv
+from onnx2jax.ops.matmul import gemm
+from onnx2jax.ops.registry import MICROSOFT, operator
+
+# Each function, and the parameters that it takes.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Value], set[str]]] = {
+    "": (lambda x: x, set()),
+    "Relu": (unary.relu, set()),
+    "Tanh": (unary.tanh, set()),
+    "Sigmoid": (unary.sigmoid, set()),
+    "Softplus": (unary.softplus, set()),
+    "Softsign": (unary.softsign, set()),
+    "HardSwish": (unary.hard_swish, set()),
+    "Elu": (unary.elu, {"alpha"}),
+    "Celu": (unary.celu, {"alpha"}),
+    "LeakyRelu": (unary.leaky_relu, {"alpha"}),
+    "ThresholdedRelu": (unary.thresholded_relu, {"alpha"}),
+    "Selu": (unary.selu, {"alpha", "gamma"}),
+    "HardSigmoid": (unary.hard_sigmoid, {"alpha", "beta"}),
+    "Clip": (lambda x, alpha, beta: core.clip(x, alpha, beta), {"alpha", "beta"}),
+    "ScaledTanh": (lambda x, alpha, beta: alpha * core.tanh(beta * x), {"alpha", "beta"}),
+    "ParametricSoftplus": (lambda x, alpha, beta: alpha * unary.softplus(beta * x), {"alpha", "beta"}),
+}
+
+
+def _activate(x: Value, name: str, given: Mapping[str, float]) -> Value:
+    """Parameters have no defaults here: the optimizer writes them all out."""
+    core.check_choice("activation", name, _ACTIVATIONS)
+    function, needed = _ACTIVATIONS[name]
+    if not needed <= given.keys():
+        raise InvalidModelError(f"the activation {name} needs {' and '.join(sorted(needed))}")
+    return function(x, **{key: given[key] for key in needed})
+
+
+def _as_matrices(x: Value, rows_first: int, transposed: int) -> Value:
+    if rows_first:
+        if x.rank < 3:
+            raise ShapeError(f"transBatchA and transBatchB need batch axes, which {x} lacks")
+        x = core.moveaxis(x, 0, -2)
+    return core.moveaxis(x, -1, -2) if transposed and x.rank > 1 else x
+
+
+@operator("FusedMatMul", domain=MICROSOFT)
+@operator("TransposeMatMul", domain=MICROSOFT)
+def fused_matmul(
+    a: Value,
+    b: Value,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    transBatchA: int = 0,
+    transBatchB: int = 0,
+) -> Value:
+    """A batch transpose moves the first axis behind the batch axes. Vectors are never transposed."""
+    a, b = _as_matrices(a, transBatchA, transA), _as_matrices(b, transBatchB, transB)
+    if alpha == 1:
+        return a @ b
+    # In 16 bits the unscaled product could overflow where the result does not.
+    return (a * alpha) @ b if a.dtype.itemsize < 4 and abs(alpha) < 1 else (a @ b) * alpha
+
+
+@operator("FusedGemm", domain=MICROSOFT)
+def fused_gemm(
+    a: Value,
+    b: Value,
+    c: Value | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+    activation: str = "",
+    activation_alpha: float | None = None,
+    activation_beta: float | None = None,
+    activation_gamma: float | None = None,
+) -> Value:
+    y = gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    given = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
+    return _activate(y, activation, {name: value for name, value in given.items() if value is not None})
+
+
+@operator("FusedConv", domain=MICROSOFT)
+def fused_conv(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    z: Value | None = None,
+    *,
+    activation: str = "",
+    activation_params: Sequence[float] = (),
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    """`z` is added before the activation."""
+    y = conv(
+        *(x, w, b),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    if z is not None:
+        y += core.broadcast_to(z, y.shape)
+    return _activate(y, activation, dict(zip(("alpha", "beta"), activation_params, strict=False)))
+
+
+@operator("NhwcConv", domain=MICROSOFT)
+def nhwc_conv(
+    x: Value,
+    w: Value,
+    b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    """The kernel has its input channels last too."""
+    y = conv(
+        *(core.moveaxis(x, -1, 1), core.moveaxis(w, -1, 1), b),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    return core.moveaxis(y, 1, -1)
+
+
+@operator("BiasAdd", domain=MICROSOFT)
+def bias_add(x: Value, bias: Value, skip: Value) -> Value:
+    core.check_shape("bias", bias, x.shape[-1:])
+    core.check_shape("skip", skip, x.shape)
+    return x + bias + skip
+
+
+@operator("BiasSplitGelu", domain=MICROSOFT)
+def bias_split_gelu(x: Value, bias: Value) -> Value:
+    core.check_rank("X", x, 3)
+    core.check_shape("bias", bias, x.shape[-1:])
+    left, right = core.split(x + core.broadcast_to(bias, x.shape), (x.shape[-1] // 2,) * 2, -1)
+    return left * unary.gelu(right)

@@ -1,0 +1,167 @@
+"""ONNX Runtime's GroupQueryAttention."""
+
+from onnx2jax import core
+from onnx2jax.core import InvalidModelError, Size, UnsupportedError, Value, dtypes
+from onnx2jax.ops.dot_product import attend, check_together, merge_heads, positions, restrict, split_heads
+from onnx2jax.ops.microsoft.kv_cache import Cache, Step, full_cache, present_length, sliding_cache
+from onnx2jax.ops.normalization import rms_normalization
+from onnx2jax.ops.registry import MICROSOFT, Fixed, Static, operator
+from onnx2jax.ops.rotary import look_up_angles, rotate
+
+
+def _query_key_value(
+    query: Value, key: Value | None, value: Value | None, heads: int, kv_heads: int
+) -> list[Value]:
+    check_together(key=key, value=value)
+    if key is None or value is None:
+        counts = (heads, kv_heads, kv_heads)
+        return core.split(split_heads("query, packed with key and value,", query, sum(counts)), counts, 1)
+    return [
+        split_heads("query", query, heads),
+        split_heads("key", key, kv_heads),
+        split_heads("value", value, kv_heads),
+    ]
+
+
+def _per_entry(name: str, counts: Value, batch: Size) -> Value:
+    core.check_shape(name, core.flatten(counts), (batch,))
+    return core.reshape(counts, (batch, 1, 1, 1))
+
+
+def _normalized(x: Value, weight: Value | None, epsilon: float | None, shared_epsilon: float) -> Value:
+    return x if weight is None else rms_normalization(x, weight, epsilon=epsilon or shared_epsilon)
+
+
+def _given_positions(position_ids: Value, total: Value, queries: Size) -> Value:
+    """In a first prompt, every entry counts on from the very first position."""
+    core.check_rank("position_ids", position_ids, 2)
+    counted = position_ids[:1, :1] + core.iota(queries, position_ids.dtype)
+    return core.where(core.equal(core.reshape(total, ()), queries), counted, position_ids[:, :queries])
+
+
+def _bias_of_visible(bias: Value, cache: Cache, sliding: bool) -> Value:
+    """The columns of `bias`, which has one for every token so far, that go with the cache's rows."""
+    core.check_rank("attention_bias", bias, 4)
+    batch, _, rows, _ = cache.visible.shape
+    if not sliding:
+        return core.pad_axis(bias, 3, 0, rows - bias.shape[3])
+    columns = core.minimum(cache.first + positions(rows, 3, cache.first.dtype), bias.shape[3] - 1)
+    bias = core.broadcast_to(bias, (batch, *bias.shape[1:]))
+    return core.gather(bias, [core.reshape(columns, (batch, rows))], 3, batch=1)
+
+
+def _with_sink(k: Value, v: Value, bias: Value, sink: Value) -> tuple[Value, Value, Value]:
+    """A logit for each head that takes a share of the softmax: one more key and value, both zero."""
+    is_sink = core.equal(positions(k.shape[2] + 1, 3), k.shape[2])
+    logit = core.along(core.convert(sink, bias.dtype), 1, 4)
+    k, v = (core.pad_axis(x, 2, 0, 1) for x in (k, v))
+    return k, v, core.where(is_sink, logit, core.pad_axis(bias, 3, 0, 1))
+
+
+@operator("GroupQueryAttention", domain=MICROSOFT)
+def group_query_attention(
+    query: Value,
+    key: Value | None,
+    value: Value | None,
+    past_key: Value | None,
+    past_value: Value | None,
+    seqlens_k: Value,
+    total_sequence_length: Static,
+    cos_cache: Value | None = None,
+    sin_cache: Value | None = None,
+    position_ids: Value | None = None,
+    attention_bias: Value | None = None,
+    head_sink: Value | None = None,
+    k_scale: Fixed | None = None,
+    v_scale: Fixed | None = None,
+    q_norm_weight: Value | None = None,
+    k_norm_weight: Value | None = None,
+    query_seqlens: Value | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float = 0.0,
+    softcap: float = 0.0,
+    causal: int = 1,
+    local_window_size: int = -1,
+    sliding_window_cache: int = 0,
+    smooth_softmax: int = -1,
+    do_rotary: int = 0,
+    rotary_interleaved: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float | None = None,
+    k_norm_epsilon: float | None = None,
+    qk_output: int = 0,
+    k_quant_type: str = "NONE",
+    v_quant_type: str = "NONE",
+    kv_cache_bit_width: int = 0,
+) -> list[Value]:
+    """Prompts are padded on the right. `seqlens_k` is each entry's length after the step, less 1."""
+    if (k_quant_type, v_quant_type, k_scale, v_scale) != ("NONE", "NONE", None, None):
+        raise UnsupportedError(
+            "a quantized cache (k_quant_type, v_quant_type, k_scale, v_scale) is not supported"
+        )
+    core.check_choice("causal", causal, (0, 1))
+    core.check_choice("qk_output", qk_output, (0,) if sliding_window_cache else (0, 1, 2))
+    if sliding_window_cache and (local_window_size <= 0 or past_key is None):
+        raise InvalidModelError("sliding_window_cache needs past_key and a positive local_window_size")
+    if not causal and local_window_size != -1:
+        raise InvalidModelError("local_window_size needs causal attention")
+    check_together(past_key=past_key, past_value=past_value)
+    check_together(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
+
+    q, k, v = _query_key_value(query, key, value, num_heads, kv_num_heads)
+    q = _normalized(q, q_norm_weight, q_norm_epsilon, qk_norm_epsilon)
+    k = _normalized(k, k_norm_weight, k_norm_epsilon, qk_norm_epsilon)
+    batch, _, queries, _ = q.shape
+    after = _per_entry("seqlens_k", seqlens_k, batch) + 1
+    if query_seqlens is None:
+        step = Step(core.maximum(after - k.shape[2], 0), after, written=k.shape[2])
+        first_query = core.maximum(after - queries, 0)
+    else:
+        valid = _per_entry("query_seqlens", query_seqlens, batch)
+        step = Step(after - valid, after, written=valid)
+        first_query = step.before
+    query_at = first_query + positions(queries, 2, after.dtype)
+
+    if do_rotary:
+        if cos_cache is None or sin_cache is None:
+            raise InvalidModelError("do_rotary needs cos_cache and sin_cache")
+        if position_ids is None:  # padding must not run off the tables
+            last = core.maximum(after, cos_cache.shape[0]) - 1
+            position_ids = core.reshape(core.minimum(query_at, last), (batch, queries))
+        elif query_seqlens is None:
+            position_ids = _given_positions(position_ids, total_sequence_length, queries)
+        cos, sin = look_up_angles(cos_cache, sin_cache, position_ids)
+        q, k = (x if x.shape[2] == 0 else rotate(x, cos, sin, rotary_interleaved) for x in (q, k))
+
+    if past_key is None or past_value is None:
+        past_key, past_value = k[:, :, :0], v[:, :, :0]
+    core.check_rank("past_key", past_key, 4)
+    pairs = ((past_key, k), (past_value, v))
+    if sliding_window_cache:
+        keys, values = (sliding_cache(past, new, step, local_window_size) for past, new in pairs)
+    else:
+        length = present_length(total_sequence_length, past_key.shape[2], k.shape[2])
+        keys, values = (full_cache(past, new, step, length) for past, new in pairs)
+
+    k, v = keys.visible, values.visible
+    key_at = keys.first + positions(k.shape[2], 3, after.dtype)
+    newest = core.minimum(query_at, after - 1) if causal else after - 1
+    allowed = key_at <= newest
+    if local_window_size >= 0:
+        allowed &= key_at > newest - local_window_size
+    if attention_bias is not None:
+        attention_bias = _bias_of_visible(attention_bias, keys, bool(sliding_window_cache))
+    bias = restrict(attention_bias, allowed)
+    if head_sink is not None or smooth_softmax == 1:
+        k, v, bias = _with_sink(
+            k, v, bias, core.constant(0, dtypes.FLOAT32) if head_sink is None else head_sink
+        )
+    y = attend(q, k, v, bias, scale=scale or None, softcap=softcap)
+
+    results = [merge_heads(y.output), keys.present, values.present]
+    if qk_output:
+        stage = (y.biased if qk_output == 1 else y.probabilities)[..., : key_at.shape[3]]
+        results.append(core.where(allowed, stage, 0)[..., : core.read_size(total_sequence_length)])
+    return results
