@@ -1,0 +1,58 @@
+"""Combining what the leaves of a forest say into a score per target."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from onnx2jax import core
+from onnx2jax.core import Value
+from onnx2jax.core.dtypes import INT32, Array
+from onnx2jax.ops.ml.forest import Forest, reach_leaves
+
+AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # numbered as TreeEnsemble numbers them
+
+_REDUCTIONS: dict[str, tuple[Literal["sum", "min", "max"], core.ScatterMode, np.ufunc]] = {
+    "AVERAGE": ("sum", "add", np.add),
+    "SUM": ("sum", "add", np.add),
+    "MIN": ("min", "min", np.minimum),
+    "MAX": ("max", "max", np.maximum),
+}
+
+# Up to this many targets, adding whole rows that are mostly zeros beats scattering single votes.
+_MAX_SPARSE_ROW = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Votes:
+    """Arrays with an element per vote. A leaf may cast any number."""
+
+    leaves: Array
+    targets: Array
+    weights: Array
+
+
+def tally(x: Value, forest: Forest, votes: Votes, targets: int, aggregate: str) -> Value:
+    """[rows, targets]. A target that no leaf votes for scores 0."""
+    core.check_choice("aggregate_function", aggregate, AGGREGATES)
+    reduction, mode, ufunc = _REDUCTIONS[aggregate]
+    nothing = core.identity_of(reduction, x.dtype)
+    slots, leaf_at = reach_leaves(x, forest)
+    leaves = 2 + max(leaf_at.max(initial=-1), votes.leaves.max(initial=-1))  # the last is for branches
+
+    def reached(by_leaf: Array, dtype: core.dtypes.DType) -> Value:
+        return core.gather(core.constant(by_leaf[leaf_at], dtype), [slots], in_range=True)
+
+    if targets > _MAX_SPARSE_ROW and np.bincount(votes.leaves).max(initial=0) <= 1:
+        weight, target = np.full(leaves, nothing, float), np.zeros(leaves, INT32)
+        weight[votes.leaves], target[votes.leaves] = votes.weights, votes.targets
+        places = [core.iota(x.shape[0], INT32), reached(target, INT32)]
+        empty = core.full((x.shape[0], targets), nothing, x.dtype)
+        scores = core.scatter(empty, places, reached(weight, x.dtype), mode=mode)
+    else:
+        rows = np.full((leaves, targets), nothing, x.dtype)
+        ufunc.at(rows, (votes.leaves, votes.targets), votes.weights.astype(x.dtype))
+        scores = core.reduce(reduction, reached(rows, x.dtype), 0)
+    if aggregate == "AVERAGE":
+        return scores / max(len(forest.roots), 1)
+    return scores if aggregate == "SUM" else core.where(core.equal(scores, nothing), 0, scores)
