@@ -8,7 +8,7 @@ from jax import lax
 
 from onnx2jax import core
 from onnx2jax.core import UnsupportedError, dtypes
-from onnx2jax.lowering import types
+from onnx2jax.lowering import sub_byte, types
 from onnx2jax.lowering.context import Context, Lowered, lower
 
 
@@ -63,14 +63,22 @@ def _select(op: core.Select, context: Context, condition: jax.Array, a: jax.Arra
 
 @lower.register
 def _convert(op: core.Convert, context: Context, x: jax.Array) -> Lowered:
+    if op.dtype in sub_byte.CARRIERS:
+        return sub_byte.convert(x, op.dtype)
     return types.convert(x, context.dtype(op.dtype))
 
 
 @lower.register
 def _bitcast(op: core.Bitcast, context: Context, x: jax.Array) -> Lowered:
+    if op.dtype in sub_byte.CARRIERS:
+        return sub_byte.bitcast(x, op.dtype)
     if types.runtime_dtype(op.dtype) != op.dtype:
         raise UnsupportedError(f"cannot reinterpret bits as {op.dtype}. {types.X64_ADVICE}")
-    return types.convert(lax.bitcast_convert_type(x, op.dtype), context.dtype(op.dtype))
+    if x.dtype == dtypes.FLOAT64 and op.dtype.itemsize == 4:  # a float32 that `float_type` has widened
+        x = types.convert(x, dtypes.FLOAT32)
+    if x.dtype.itemsize != op.dtype.itemsize:
+        raise UnsupportedError(f"cannot reinterpret bits that are held as {x.dtype}: load without dtype=")
+    return types.convert(x.view(op.dtype), context.dtype(op.dtype))
 
 
 @lower.register

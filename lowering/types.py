@@ -8,6 +8,7 @@ from jax.typing import ArrayLike
 
 from onnx2jax.core import UnsupportedError, dtypes
 from onnx2jax.core.dtypes import Array, DType
+from onnx2jax.lowering.sub_byte import CARRIERS
 
 X64_ADVICE = "Turn on 64-bit types with jax.config.update('jax_enable_x64', True)"
 
@@ -16,8 +17,8 @@ _SENTINEL = 2**62
 
 
 def runtime_dtype(dtype: DType) -> DType:
-    """64-bit types narrow unless the user has turned x64 on."""
-    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+    """64-bit types narrow unless the user has turned x64 on, and those below a byte widen."""
+    return CARRIERS[dtype] if dtype in CARRIERS else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
 def misfit(array: Array, dtype: DType) -> int | None:

@@ -47,8 +47,8 @@ def cast_like_15(x: Value, target: Value, *, saturate: int = 1) -> Value:
 @operator("BitCast", since=26)
 def bit_cast(x: Value, *, to: int) -> Value:
     dtype = dtypes.from_onnx(to)
-    if STRING in (x.dtype, dtype):
-        raise InvalidModelError("strings have no bit pattern to reinterpret")
+    if any(d == STRING or dtypes.bit_width(d) == 6 for d in (x.dtype, dtype)):
+        raise InvalidModelError(f"cannot reinterpret {x} as {dtypes.dtype_name(dtype)}")
     return core.bitcast(x, dtype)
 
 
@@ -69,12 +69,21 @@ def cast_to(x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up") -
         if saturate or dtypes.bit_width(dtype) < 8:
             x = core.clip(x, *dtypes.finite_range(dtype))
     elif dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtypes.bit_width(dtype) < 32:
-        x = core.convert(x, INT32)  # out of range is undefined, and other runtimes wrap around
+        x = _truncated(x, dtype)
     return core.convert(x, dtype)
 
 
 def _is_small_float(dtype: DType) -> bool:
     return dtypes.is_float(dtype) and dtype not in dtypes.STANDARD_FLOATS
+
+
+def _truncated(x: Value, dtype: DType) -> Value:
+    """A float as an int32 on its way to a narrower integer. The result is undefined if it does not fit.
+
+    Whole bytes then wrap around, as in other runtimes. Smaller types give 0, as in NumPy with ml_dtypes.
+    """
+    whole, (low, high) = core.convert(x, INT32), dtypes.finite_range(dtype)
+    return whole if dtypes.bit_width(dtype) >= 8 else core.where((whole < low) | (whole > high), 0, whole)
 
 
 def _cast_before_24(x: Value, dtype: DType, saturate: int) -> Value:

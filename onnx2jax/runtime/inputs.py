@@ -10,7 +10,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import InputError, Item, Size, TensorType, Value, dtypes
 from onnx2jax.core.dtypes import Array, DType
-from onnx2jax.lowering import Context, types
+from onnx2jax.lowering import Context, sub_byte, types
 from onnx2jax.lowering.sources import KEY_IMPLEMENTATION
 from onnx2jax.reader import Declared
 
@@ -135,6 +135,8 @@ def converted(name: str, array: Tensor, dtype: DType, context: Context | None) -
     if dtype == dtypes.STRING:
         return _strings(name, array)
     source, target = array.dtype, dtype
+    if context is not None and dtype in sub_byte.CARRIERS:
+        return _carried(name, array, dtype)
     if context is not None:
         target = context.dtype(dtype) if dtype in dtypes.STANDARD_FLOATS else types.runtime_dtype(dtype)
     if source == target:
@@ -155,6 +157,12 @@ def converted(name: str, array: Tensor, dtype: DType, context: Context | None) -
             raise InputError(f'input "{name}" holds {value}, which does not fit in {target}{advice}')
     with np.errstate(over="ignore"):
         return array.astype(target)
+
+
+def _carried(name: str, array: Tensor, dtype: DType) -> Tensor:
+    if isinstance(array, jax.core.Tracer):
+        return sub_byte.convert(array, dtype)
+    return converted(name, np.asarray(array), dtype, None).astype(sub_byte.CARRIERS[dtype])
 
 
 def _strings(name: str, array: Tensor) -> Array:

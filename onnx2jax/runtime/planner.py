@@ -7,6 +7,7 @@ from onnx2jax import core
 from onnx2jax.core import DynamicShapeError, Graph, Item, Node, Undecided, Value, dtypes
 from onnx2jax.core.dtypes import Array
 from onnx2jax.expand import Expansion
+from onnx2jax.lowering import sub_byte
 from onnx2jax.rewrite.transform import detached
 from onnx2jax.runtime.cache import Cache
 from onnx2jax.runtime.inputs import Arguments, Tensor, is_traced, item_of, types_in
@@ -149,6 +150,8 @@ class Planner:
                 return lambda arrays: [part(arrays) for part in parts]
         place = self._places[item.value if isinstance(item, core.Boxed) else item]
         assert isinstance(place, int)
+        if isinstance(item, Value) and (dtype := item.dtype) in sub_byte.CARRIERS:
+            return lambda arrays: sub_byte.exposed(arrays[place], dtype)
         return (lambda arrays: arrays[place][()]) if isinstance(item, core.Boxed) else itemgetter(place)
 
     def _traced_error(self, value: Value) -> DynamicShapeError:

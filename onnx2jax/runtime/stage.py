@@ -128,4 +128,4 @@ def _from_host(array: Array) -> Tensor:
     if array.dtype == core.dtypes.STRING:
         return array
     with jax.core.eval_context():
-        return jax.numpy.asarray(types.narrowed(array, np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))))
+        return jax.numpy.asarray(types.narrowed(array, types.runtime_dtype(array.dtype)))

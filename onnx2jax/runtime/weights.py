@@ -10,6 +10,7 @@ from onnx2jax import core
 from onnx2jax.core import dtypes
 from onnx2jax.core.dtypes import Array
 from onnx2jax.lowering import types
+from onnx2jax.lowering.sub_byte import CARRIERS
 from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.variant import Prepared, Variant
 
@@ -22,6 +23,8 @@ def to_leaf(array: Array, float_type: dtypes.DType | None) -> Tensor:
         and float_type.itemsize > array.itemsize
     ):
         array = array.astype(types.runtime_dtype(float_type))
+    if array.dtype in CARRIERS:
+        array = array.astype(CARRIERS[array.dtype])
     narrow = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
     if narrow != array.dtype and (array.dtype.kind not in "iu" or types.misfit(array, narrow) is not None):
         return array.copy()
