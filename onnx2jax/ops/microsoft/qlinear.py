@@ -1,0 +1,174 @@
+"""The QLinear operators that ONNX Runtime's quantizer emits: dequantize, compute in float32, quantize."""
+
+from collections.abc import Sequence
+
+from onnx2jax import core
+from onnx2jax.core import InvalidModelError, Value
+from onnx2jax.core.dtypes import FLOAT32, DType
+from onnx2jax.ops.pool import average_pool
+from onnx2jax.ops.quantize import centered, dequantize, divide_exactly, per_tensor, quantize, saturated
+from onnx2jax.ops.quantized_linear import qlinear_conv, requantize
+from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
+from onnx2jax.ops.window import spatial_shape
+
+operator("QuantizeLinear", domain=MICROSOFT)(quantize)
+operator("DequantizeLinear", domain=MICROSOFT)(dequantize)
+
+
+def _real(x: Value, scale: Value, zero: Value | None) -> Value:
+    return dequantize(x, per_tensor("a scale", scale), zero)
+
+
+def _zero_or_default(zero: Value | None, dtype: DType) -> Value:
+    return core.constant(0, dtype) if zero is None else per_tensor("the result's zero point", zero)
+
+
+def _quantized(y: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
+    return quantize(y, per_tensor("the result's scale", scale), _zero_or_default(zero, dtype))
+
+
+def _ratio(x: Value, y_scale: Value) -> Value:
+    return divide_exactly(x, per_tensor("the result's scale", y_scale))
+
+
+def _shifted(steps: Value, zero: Value | None, dtype: DType) -> Value:
+    """Unlike QuantizeLinear, these kernels round after adding the zero point, which moves ties."""
+    return saturated(steps + core.convert(_zero_or_default(zero, dtype), FLOAT32), dtype)
+
+
+@operator("QLinearAdd", domain=MICROSOFT)
+def qlinear_add(
+    a: Value, a_scale: Fixed, a_zero: Value | None, b: Value, b_scale: Fixed, b_zero: Value | None,
+    y_scale: Fixed, y_zero: Value | None = None,
+) -> Value:  # fmt: skip
+    steps = _real(a, _ratio(a_scale, y_scale), a_zero) + _real(b, _ratio(b_scale, y_scale), b_zero)
+    return _shifted(steps, y_zero, a.dtype)
+
+
+@operator("QLinearMul", domain=MICROSOFT)
+def qlinear_mul(
+    a: Value, a_scale: Fixed, a_zero: Value | None, b: Value, b_scale: Fixed, b_zero: Value | None,
+    y_scale: Fixed, y_zero: Value | None = None,
+) -> Value:  # fmt: skip
+    one = core.constant(1, FLOAT32)
+    product = _real(a, one, a_zero) * _real(b, one, b_zero)
+    return _shifted(_real(product, _ratio(a_scale * b_scale, y_scale), None), y_zero, a.dtype)
+
+
+@operator("QLinearSigmoid", domain=MICROSOFT)
+def qlinear_sigmoid(
+    x: Value, x_scale: Fixed, x_zero: Value | None, y_scale: Fixed, y_zero: Value | None = None
+) -> Value:
+    return _quantized(core.sigmoid(_real(x, x_scale, x_zero)), y_scale, y_zero, x.dtype)
+
+
+@operator("QLinearLeakyRelu", domain=MICROSOFT)
+def qlinear_leaky_relu(
+    x: Value, x_scale: Fixed, x_zero: Value | None, y_scale: Fixed, y_zero: Value | None = None,
+    *, alpha: float = 0.01,
+) -> Value:  # fmt: skip
+    real = _real(x, x_scale, x_zero)
+    return _quantized(core.where(real < 0, real * alpha, real), y_scale, y_zero, x.dtype)
+
+
+@operator("QLinearSoftmax", domain=MICROSOFT)
+def qlinear_softmax(
+    x: Value,
+    x_scale: Fixed,
+    x_zero: Value | None,
+    y_scale: Fixed,
+    y_zero: Value,
+    *,
+    opset: int,
+    axis: int = -1,
+) -> Value:
+    """`opset` is that of the Softmax it replaced: before 13, all axes from `axis` on count as one."""
+    real, axis = _real(x, x_scale, x_zero), core.normalize_axis(axis, x.rank)
+    if opset < 13:
+        real = core.reshape(real, (*x.shape[:axis], core.product(x.shape[axis:])))
+    return _quantized(core.reshape(core.softmax(real, axis), x.shape), y_scale, y_zero, x.dtype)
+
+
+@operator("QLinearConcat", domain=MICROSOFT)
+def qlinear_concat(y_scale: Fixed, y_zero: Value, *inputs: Fixed, axis: int) -> Value:
+    if not inputs or len(inputs) % 3:
+        raise InvalidModelError("each tensor must be followed by its scale and its zero point")
+    parts = [_real(*inputs[start : start + 3]) for start in range(0, len(inputs), 3)]
+    return _quantized(core.concat(parts, axis), y_scale, y_zero, y_zero.dtype)
+
+
+@operator("QLinearWhere", domain=MICROSOFT)
+def qlinear_where(
+    condition: Value, a: Value, a_scale: Fixed, a_zero: Value, b: Value, b_scale: Fixed, b_zero: Value,
+    y_scale: Fixed, y_zero: Value,
+) -> Value:  # fmt: skip
+    chosen = core.where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return _quantized(chosen, y_scale, y_zero, a.dtype)
+
+
+@operator("QLinearReduceMean", domain=MICROSOFT)
+def qlinear_reduce_mean(
+    x: Value, x_scale: Fixed, x_zero: Value | None, y_scale: Fixed, y_zero: Value | None = None,
+    *, axes: Sequence[int], keepdims: int,
+) -> Value:  # fmt: skip
+    axes = core.normalize_axes(axes or None, x.rank)
+    steps = centered(x, None if x_zero is None else per_tensor("the zero point", x_zero))
+    total, count = core.reduce_sum(steps, axes, bool(keepdims)), core.product(x.shape[i] for i in axes)
+    y_scale = y_scale * core.convert(core.constant(count), y_scale.dtype)
+    return requantize(total, per_tensor("the scale", x_scale), y_scale, _zero_or_default(y_zero, x.dtype))
+
+
+@operator("QLinearGlobalAveragePool", domain=MICROSOFT)
+def qlinear_global_average_pool(
+    x: Value, x_scale: Fixed, x_zero: Value, y_scale: Fixed, y_zero: Value, *, channels_last: int = 0
+) -> Value:
+    rank = len(spatial_shape(x))
+    axes = range(1, rank + 1) if channels_last else range(2, rank + 2)
+    return qlinear_reduce_mean(x, x_scale, x_zero, y_scale, y_zero, axes=axes, keepdims=1)
+
+
+@operator("QLinearAveragePool", domain=MICROSOFT)
+def qlinear_average_pool(
+    x: Value,
+    x_scale: Fixed,
+    x_zero: Value | None,
+    y_scale: Fixed,
+    y_zero: Value | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    channels_last: int = 0,
+    count_include_pad: int = 0,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:
+    channels = -1 if channels_last else 1
+    mean = average_pool(
+        _real(core.moveaxis(x, channels, 1), x_scale, x_zero),
+        kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad, pads=pads, strides=strides,
+    )  # fmt: skip
+    return core.moveaxis(_shifted(_ratio(mean, y_scale), y_zero, x.dtype), 1, channels)
+
+
+@operator("QLinearConv", domain=MICROSOFT)
+def qlinear_conv_any_layout(
+    x: Value, x_scale: Fixed, x_zero: Value, w: Value, w_scale: Fixed, w_zero: Value, y_scale: Fixed,
+    y_zero: Value, b: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    channels_last: int = 0,
+    dilations: Sequence[int] | None = None,
+    group: int = 1,
+    kernel_shape: Sequence[int] | None = None,
+    pads: Sequence[int] | None = None,
+    strides: Sequence[int] | None = None,
+) -> Value:  # fmt: skip
+    channels = -1 if channels_last else 1
+    y = qlinear_conv(
+        core.moveaxis(x, channels, 1), x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, b,
+        auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads,
+        strides=strides,
+    )  # fmt: skip
+    return core.moveaxis(y, 1, channels)
