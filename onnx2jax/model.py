@@ -8,6 +8,7 @@ from typing import Any, NoReturn, TypeAlias
 import jax
 import numpy as np
 
+from onnx2jax import core
 from onnx2jax.core import InputError, dtypes
 from onnx2jax.runtime.call import Runtime
 from onnx2jax.runtime.freeze import frozen_weights
@@ -146,7 +147,7 @@ class Model:
 
     def __repr__(self) -> str:
         program = self._runtime.program
-        count = sum(int(np.prod(program.types[name].shape)) for name in program.roles.params)
+        count = sum(int(core.product(program.types[name].shape)) for name in program.roles.params)
         lines = [f"Model({len(program.graph.all_nodes()):,} nodes, {count:,} parameters)"]
         for label, specs in (("in ", self.inputs), ("out", self.outputs)):
             lines += [f"  {label} {spec}" for spec in specs[:6]]

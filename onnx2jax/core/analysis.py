@@ -38,8 +38,8 @@ def element(x: Value, index: int = 0, depth: int = _DEPTH) -> Size:
             case Binary("add" | "sub" | "mul" as name):
                 a, b = (element(y, index, depth - 1) for y in inputs)
                 return a + b if name == "add" else a - b if name == "sub" else a * b
-    name = f"{_RUNTIME}{x.node.serial}.{x.node.outputs.index(x)}.{index}"
-    return symbol(name, *(x.op.limits if isinstance(x.op, Parameter) else (-math.inf, math.inf)))
+    label = f"{_RUNTIME}{x.node.serial}.{x.node.outputs.index(x)}.{index}"
+    return symbol(label, *(x.op.limits if isinstance(x.op, Parameter) else (-math.inf, math.inf)))
 
 
 def is_size(polynomial: Size) -> bool:

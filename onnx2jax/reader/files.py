@@ -52,13 +52,14 @@ def parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
             return _checked(onnx_ir.to_proto(source), "the model"), None
     if isinstance(source, io.TextIOBase):
         raise InvalidModelError('the file is open as text. Open it with mode "rb", or pass its path')
-    if not hasattr(source, "read"):
+    read = getattr(source, "read", None)
+    if read is None:
         raise InvalidModelError(
             f"cannot load a {type(source).__name__}: pass a path, bytes, an open file or a ModelProto"
         )
     name = getattr(source, "name", None)
     try:
-        content = source.read()
+        content = read()
     except (OSError, ValueError) as error:
         raise InvalidModelError(f"cannot read the open file: {error}") from None
     if isinstance(name, str) and os.path.isfile(name):

@@ -9,39 +9,47 @@ from onnx2jax.core.graph import origin
 
 # From an old node and its new operands, its new results, or None to keep the op.
 Rule: TypeAlias = Callable[[Node, Sequence[Value]], Value | Sequence[Value] | None]
-# Applied to a graph or a body, given the values that stand for its inputs.
-Pass: TypeAlias = Callable[[Graph, Sequence[Value]], Sequence[Value]]
+# Gets each graph or body before its rule runs on it, to look at who uses what.
+RuleMaker: TypeAlias = Callable[[Graph], Rule]
 
 
-def run_pass(graph: Graph, pass_: Pass) -> Graph:
-    return Graph(graph.inputs, tuple(pass_(graph, graph.inputs)))
+def apply_rule(graph: Graph, make_rule: RuleMaker) -> Graph:
+    return Graph(graph.inputs, tuple(replay(graph, graph.inputs, make_rule)))
 
 
-def by_rule(make_rule: Callable[[Graph], Rule]) -> Pass:
-    """`make_rule` gets each graph or body before its rule runs on it, to look at who uses what."""
+def keep_all(graph: Graph) -> Rule:
+    return lambda node, operands: None
 
-    def pass_(graph: Graph, inputs: Sequence[Value]) -> list[Value]:
-        rule = make_rule(graph)
-        new = dict(zip(graph.inputs, inputs, strict=True))
-        for node in graph.nodes:
-            operands = [new[x] for x in node.inputs]
-            token = origin.set(node.origin)
+
+def replay(graph: Graph, inputs: Sequence[Value], make_rule: RuleMaker = keep_all) -> list[Value]:
+    """The graph's outputs, built from other inputs."""
+    rule = make_rule(graph)
+    new = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        operands = [new[x] for x in node.inputs]
+        token = origin.set(node.origin)
+        try:
             results = rule(node, operands)
             if results is None:
-                results = rebuild(node, operands, pass_)
+                results = rebuild(node, operands, make_rule)
+        finally:
             origin.reset(token)
-            new.update(zip(node.outputs, [results] if isinstance(results, Value) else results, strict=True))
-        return [new[y] for y in graph.outputs]
-
-    return pass_
+        new.update(zip(node.outputs, [results] if isinstance(results, Value) else results, strict=True))
+    return [new[y] for y in graph.outputs]
 
 
-def rebuild(node: Node, operands: Sequence[Value], pass_: Pass) -> Sequence[Value]:
-    """The same op on new operands. Bodies go through `pass_`, and are traced anew so that work is hoisted."""
+def only_user(graph: Graph, value: Value) -> Node | None:
+    """The node that uses `value`, if nothing else does."""
+    users = graph.users.get(value, ())
+    return users[0] if len(users) == 1 else None
+
+
+def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequence[Value]:
+    """The same op on new operands. Bodies go through the rule, and are traced anew so that work is hoisted."""
 
     def body(graph: Graph, own: int) -> core.Body:
         outer = operands[len(operands) - len(graph.inputs) + own :]
-        return lambda *parameters: pass_(graph, [*parameters, *outer])
+        return lambda *parameters: replay(graph, [*parameters, *outer], make_rule)
 
     match node.op:
         case core.Cond(if_true, if_false):
@@ -63,4 +71,4 @@ def detached(graph: Graph) -> Graph:
     if all(isinstance(x.op, core.Parameter) for x in graph.inputs):
         return graph
     inputs = tuple(core.parameter(x.type) for x in graph.inputs)
-    return Graph(inputs, tuple(by_rule(lambda graph: lambda node, operands: None)(graph, inputs)))
+    return Graph(inputs, tuple(replay(graph, inputs)))

@@ -78,7 +78,7 @@ class Runtime:
             return taken[-1][1]
 
         self._check_types()
-        signature = (tuple(arguments.forms.items()), jax.config.jax_enable_x64)
+        signature = (tuple(arguments.forms.items()), jax.enable_x64.value)
         step = self.plans.first_steps.get(signature)
         while isinstance(step, Step):
             step = step.following.get(run(step))
@@ -102,7 +102,7 @@ class Runtime:
             ) from None
 
     def _check_types(self) -> None:
-        if not jax.config.jax_enable_x64 and self.program.uses_float64:
+        if not jax.enable_x64.value and self.program.uses_float64:
             self._warn(
                 f"the model is float64, but runs in float32. {X64_ADVICE}, or pass dtype=float32 to load"
             )

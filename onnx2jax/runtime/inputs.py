@@ -176,7 +176,7 @@ def key_data(key: object) -> Tensor:
     """The bits of a key of any implementation, or of the fixed key for None."""
     if key is None:
         return np.zeros(2, np.uint32)
-    if isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.shape:
+    if isinstance(key, jax.Array) and jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.shape:
         if str(jax.random.key_impl(key)) == KEY_IMPLEMENTATION:
             return jax.random.key_data(key)
         return jax.random.bits(key, (2,), np.uint32)

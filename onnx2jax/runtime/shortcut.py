@@ -77,7 +77,7 @@ class Shortcuts:
 
 def _signature(given: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:
     """All that the checks and the choice of target depend on, or None unless all are concrete arrays."""
-    parts: list[object] = [jax.config.jax_enable_x64, jax.config.jax_default_device, *kwargs]
+    parts: list[object] = [jax.enable_x64.value, jax.default_device.value, *kwargs]
     for x in given:
         if type(x) is np.ndarray:
             parts += x.shape, x.dtype

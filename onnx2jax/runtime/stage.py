@@ -22,7 +22,7 @@ from onnx2jax.runtime.weights import Weights
 def target_of(arrays: Iterable[object]) -> Target:
     """Where JAX would run a program on these: with a committed array, or else on the default device."""
     placed = (x for x in arrays if isinstance(x, jax.Array) and not is_traced(x) and x.committed)
-    device = next((next(iter(x.sharding.device_set)) for x in placed), jax.config.jax_default_device)
+    device = next((next(iter(x.sharding.device_set)) for x in placed), jax.default_device.value)
     platform = jax.default_backend() if device is None else getattr(device, "platform", device)
     return "cpu" if platform == "cpu" else "accelerator"
 

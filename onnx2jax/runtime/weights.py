@@ -50,7 +50,7 @@ class Weights:
 
     def prepared(self, variant: Variant) -> dict[str, Tensor]:
         """Those of the variant's prepared weights that are frozen or need no tracer, computed once."""
-        x64 = bool(jax.config.jax_enable_x64)
+        x64 = jax.enable_x64.value
         held = self._held.setdefault(variant, {})
         if x64 not in held:
             found: dict[str, Tensor] = {}

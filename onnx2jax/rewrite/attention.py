@@ -1,0 +1,127 @@
+"""Computes attention a block of heads and queries at a time.
+
+It applies to a product, then elementwise steps around a softmax on the last axis, then a product
+over that axis, however the model spelled them. The scores of a block stay in cache, and memory
+grows linearly with the length of the sequence.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from onnx2jax import core
+from onnx2jax.core import Dot, Graph, Node, Value
+from onnx2jax.rewrite.transform import Rule, only_user
+
+_BLOCK = 2**19  # scores in a block
+_WORTHWHILE = 2**21  # scores in all
+
+
+@dataclass(frozen=True)
+class _Chain:
+    first: Node
+    middle: list[Node]
+    last: Node
+
+
+def block_attention(graph: Graph) -> Rule:
+    chains = {chain.last: chain for node in graph.nodes if (chain := _chain_at(graph, node))}
+    new: dict[Value, Value] = {}
+
+    def rule(node: Node, operands: Sequence[Value]) -> Value | None:
+        new.update(zip(node.inputs, operands, strict=True))
+        return _blocked(chains[node], new) if node in chains else None
+
+    return rule
+
+
+def _chain_at(graph: Graph, first: Node) -> _Chain | None:
+    scores = first.outputs[0]
+    if not isinstance(first.op, Dot) or not core.is_static(scores.shape) or scores.size < _WORTHWHILE:
+        return None
+    batch = tuple(range(len(first.op.batch[0])))
+    if first.op.batch != (batch, batch) or first.inputs[1].rank != len(batch) + 2:
+        return None
+    if first.op.contract[0] != (first.inputs[0].rank - 1,) or scores.rank < len(batch) + 2:
+        return None
+    middle, value = [], scores
+    while (user := only_user(graph, value)) is not None:
+        if isinstance(user.op, Dot):
+            fits = user.op.batch == first.op.batch and user.op.contract[0] == (scores.rank - 1,)
+            weighs = any(isinstance(node.op, core.Softmax) for node in middle) and user.inputs[0] is value
+            return (
+                _Chain(first, middle, user)
+                if fits and weighs and user.inputs[1].rank == len(batch) + 2
+                else None
+            )
+        if not (isinstance(user.op, core.Elementwise) or user.op == core.Softmax(scores.rank - 1)):
+            return None
+        middle.append(user)
+        value = user.outputs[0]
+    return None
+
+
+def _block_sizes(rows: Sequence[int], keys: int) -> list[int]:
+    """Whole inner axes while they fit, then a run of the next, then one element of each outer axis."""
+    sizes, room = [], max(_BLOCK // keys, 1)
+    for size in reversed(rows):
+        sizes.append(-(-size // -(-size // room)))
+        room = max(room // size, 1)
+    return sizes[::-1]
+
+
+def _blocked(chain: _Chain, new: dict[Value, Value]) -> Value:
+    *rows, keys = core.static(chain.first.outputs[0].shape)
+    sizes = _block_sizes(rows, keys)
+    counts = [-(-whole // size) for whole, size in zip(rows, sizes, strict=True)]
+    assert isinstance(chain.first.op, Dot)
+    batch = len(chain.first.op.batch[0])
+
+    def body(index: Value) -> list[Value]:
+        # The last block of an axis is moved back to fit, as DynamicSlice does by itself.
+        starts = [
+            core.binary("rem", index / core.product(counts[axis + 1 :]), n) * sizes[axis]
+            for axis, n in enumerate(counts)
+        ]
+
+        def block(x: Value, axes: Sequence[int]) -> Value:
+            """`axes` says which axis of the scores each leading axis of `x` is."""
+            if isinstance(x.op, core.Broadcast):
+                inner = [axes[axis] for axis in x.op.axes if axis < len(axes)]
+                shape = (*(sizes[axis] for axis in axes), *x.shape[len(axes) :])
+                return core.apply(replace(x.op, shape=shape), block(x.node.inputs[0], inner))
+            for position, axis in enumerate(axes):
+                if counts[axis] > 1 and x.shape[position] != 1:
+                    x = core.dynamic_slice(x, position, starts[axis], sizes[axis])
+            return x
+
+        def product(node: Node, left: Value) -> Value:
+            return core.apply(node.op, left, block(new[node.inputs[1]], range(batch)))
+
+        everything = range(len(rows))
+        old, value = (
+            chain.first.outputs[0],
+            product(chain.first, block(new[chain.first.inputs[0]], everything)),
+        )
+        for node in chain.middle:
+            value = core.apply(
+                node.op, *(value if x is old else block(new[x], everything) for x in node.inputs)
+            )
+            old = node.outputs[0]
+        return [product(chain.last, value)]
+
+    total = core.product(counts)
+    (blocks,) = core.scan(body, [], [core.iota(total, core.dtypes.INT32)], total)
+    return _assembled(core.reshape(blocks, (*counts, *blocks.shape[1:])), rows)
+
+
+def _assembled(blocks: Value, rows: Sequence[int]) -> Value:
+    """From [*counts, *sizes, width]. At most one axis has both several blocks and several elements in each."""
+    pairs = list(zip(blocks.shape, blocks.shape[len(rows) : -1], strict=False))
+    result = core.reshape(blocks, (*(count * size for count, size in pairs), blocks.shape[-1]))
+    for axis, ((count, size), whole) in enumerate(zip(pairs, rows, strict=True)):
+        if overlap := count * size - whole:
+            head = core.narrow(result, axis, 0, (count - 1) * size)
+            result = core.concat(
+                [head, core.narrow(result, axis, (count - 1) * size + overlap, size - overlap)], axis
+            )
+    return result

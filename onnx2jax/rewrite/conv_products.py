@@ -1,0 +1,33 @@
+"""Convolutions as one matrix product, which is XLA's fastest kernel on CPU."""
+
+from onnx2jax import core
+from onnx2jax.core import Conv, Value
+from onnx2jax.rewrite.windows import pad_space, stored, take_pixels, window_positions
+
+
+def _times_kernel(rows: Value, kernel: Value, shape: core.Shape) -> Value:
+    matrix = core.reshape(kernel, (core.product(kernel.shape[:-1]), kernel.shape[-1]))
+    return core.reshape(rows, (*shape[:-1], matrix.shape[0])) @ matrix
+
+
+def patches(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
+    """For windows that do not overlap, such as 1×1 or a vision transformer's patches: no pixel is copied twice."""
+    x, split = pad_space(x, op.pads), [x.shape[0]]
+    for axis, (width, stride, count) in enumerate(
+        zip(kernel.shape, op.strides, shape[1:-1], strict=False), 1
+    ):
+        x = core.narrow(x, axis, 0, count * width, stride if width == 1 else 1)
+        split += count, width
+    rank = len(split) + 1
+    if core.product(kernel.shape[:-2]) != 1:
+        x = core.transpose(
+            core.reshape(x, (*split, x.shape[-1])), [0, *range(1, rank - 1, 2), *range(2, rank, 2), -1]
+        )
+    return _times_kernel(x, kernel, shape)
+
+
+def im2col(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
+    """Copies each window into a row. It pays for few windows of many channels, where XLA's own kernel is slow."""
+    x = pad_space(x, op.pads)
+    positions = window_positions(x.shape[1:-1], kernel.shape[:-2], op.strides, op.dilations, shape[1:-1])
+    return _times_kernel(stored(take_pixels(x, positions)), kernel, shape)

@@ -1,0 +1,37 @@
+"""Merges chains of moves, and computes each expression once.
+
+XLA would do both, but doing it first shortens tracing and lets the other rewrites see their patterns.
+"""
+
+from collections.abc import Sequence
+
+from onnx2jax import core
+from onnx2jax.core import Graph, Node, Op, Value
+from onnx2jax.rewrite.transform import Rule, rebuild
+
+
+def simplify(graph: Graph) -> Rule:
+    seen: dict[tuple[Op, tuple[Value, ...]], Sequence[Value]] = {}
+
+    def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        key = (node.op, tuple(operands))
+        if key not in seen:
+            merged = _merged(node.op, operands)
+            seen[key] = rebuild(node, operands, simplify) if merged is None else [merged]
+        return seen[key]
+
+    return rule
+
+
+def _merged(op: Op, operands: Sequence[Value]) -> Value | None:
+    if len(operands) != 1:
+        return None
+    (x,) = operands
+    match op, x.op:
+        case core.Reshape(shape), core.Reshape():
+            return core.reshape(x.node.inputs[0], shape)
+        case core.Transpose(outer), core.Transpose(inner):
+            return core.transpose(x.node.inputs[0], [inner[axis] for axis in outer])
+        case core.Broadcast(shape, outer), core.Broadcast(_, inner):
+            return core.broadcast_to(x.node.inputs[0], shape, [outer[axis] for axis in inner])
+    return None

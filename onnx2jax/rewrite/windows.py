@@ -1,0 +1,49 @@
+"""Sliding windows as slices, for the strategies that are built on them."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from onnx2jax import core
+from onnx2jax.core import Size, Value, dtypes
+from onnx2jax.core.dtypes import Array
+
+
+def stored(x: Value) -> Value:
+    """Computed once and kept in memory. XLA would otherwise redo its producer in every slice that reads it."""
+    return core.apply(core.Barrier(), x)
+
+
+def pad_space(x: Value, pads: Sequence[tuple[Size, Size]]) -> Value:
+    return core.pad(x, [(0, 0), *pads, (0, 0)])
+
+
+def taps(
+    x: Value, window: Sequence[Size], strides: Sequence[int], dilations: Sequence[int], counts: Sequence[Size]
+) -> Iterator[Value]:
+    """For each position in the window, in order, what `counts` windows see there. Entries are for all axes."""
+    for position in itertools.product(*map(range, window)):
+        starts = tuple(i * dilation for i, dilation in zip(position, dilations, strict=True))
+        yield core.apply(core.Slice(starts, tuple(counts), tuple(strides)), x)
+
+
+def window_positions(
+    space: Sequence[Size],
+    window: Sequence[Size],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    counts: Sequence[Size],
+) -> Array:
+    """[windows, positions in a window]: indices into the flattened `space`."""
+    corners, offsets = np.zeros(1, np.int32), np.zeros(1, np.int32)
+    for size, width, stride, dilation, count in zip(space, window, strides, dilations, counts, strict=True):
+        corners = np.add.outer(corners * int(size), np.arange(int(count)) * stride).ravel()
+        offsets = np.add.outer(offsets * int(size), np.arange(int(width)) * dilation).ravel()
+    return np.add.outer(corners, offsets)
+
+
+def take_pixels(x: Value, positions: Array) -> Value:
+    """From [batch, *space, channels] to [batch, *positions.shape, channels], copying whole pixels."""
+    pixels = core.reshape(stored(x), (x.shape[0], core.product(x.shape[1:-1]), x.shape[-1]))
+    return core.gather(pixels, [core.constant(positions, dtypes.INT32)], 1, in_range=True)
