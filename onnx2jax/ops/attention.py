@@ -100,7 +100,11 @@ def attention(
         bias = restrict(bias, key_at < valid)
     bias = _within_window(bias, key_at - query_at, left_window_size, 0 if is_causal else right_window_size)
 
-    y = attend(q, k, v, bias, scale=scale, softcap=softcap, softmax_dtype=_softmax_dtype(softmax_precision))
+    # Probabilities take the values' type, and float16 has too little range for those of a long sequence.
+    values = core.widen(v) if v.dtype == dtypes.FLOAT16 else v
+    y = attend(
+        q, k, values, bias, scale=scale, softcap=softcap, softmax_dtype=_softmax_dtype(softmax_precision)
+    )
     stage = (y.scores, y.capped, y.biased, y.probabilities)[qk_matmul_output_mode]
     return merge_heads(y.output) if rank == 3 else y.output, k, v, stage
 

@@ -5,7 +5,7 @@ lie between the two products, because that chain is what rewrites recognise.
 """
 
 from dataclasses import dataclass
-from math import inf
+from math import inf, sqrt
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Shape, ShapeError, Size, Value, dtypes
@@ -55,7 +55,7 @@ def scale_queries(q: Value, scale: float | None) -> Value:
     if scale is not None:
         return q * scale
     if isinstance(size, int):
-        return q * max(size, 1) ** -0.5
+        return q * (1 / sqrt(max(size, 1)))
     return q * core.convert(core.rsqrt(core.constant(size, dtypes.at_least_float32(q.dtype))), q.dtype)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import nan
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, UnsupportedError, Value, dtypes
@@ -42,7 +43,7 @@ def _extend_cache(
     used = start + k.shape[2]
     fits = (start >= 0) & (used <= past_key.shape[2])
     k, v = (
-        core.dynamic_update(buffer, 2, start, core.where(fits, new, float("nan")))
+        core.dynamic_update(buffer, 2, start, core.where(fits, new, nan))
         for buffer, new in ((past_key, k), (past_value, v))
     )
     return _Cache(k, v, start, used)
@@ -136,6 +137,8 @@ def attention(
     core.check_choice("the length of qkv_hidden_sizes", len(sizes), [3])
     projected = [x @ part for part in core.split(weights, sizes, 1)]
     q, k, v = (split_heads("the projected input", y, num_heads) for y in _biased(projected, bias))
+    if mask_index is not None and mask_index.shape[1:] == (1,):  # the same penalty for every key
+        mask_index = None
     past_key = past_value = None
     if past is not None:
         core.check_shape("past", past, (2, *k.shape[:2], *past.shape[3:4], k.shape[3]))

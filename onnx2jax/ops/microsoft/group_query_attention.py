@@ -36,7 +36,7 @@ def _given_positions(position_ids: Value, total: Value, queries: Size) -> Value:
     """In a first prompt, every entry counts on from the very first position."""
     core.check_rank("position_ids", position_ids, 2)
     counted = position_ids[:1, :1] + core.iota(queries, position_ids.dtype)
-    return core.where(core.equal(core.reshape(total, ()), queries), counted, position_ids[:, :queries])
+    return core.where(core.equal(total, queries), counted, position_ids[:, :queries])
 
 
 def _bias_of_visible(bias: Value, cache: Cache, sliding: bool) -> Value:
@@ -96,7 +96,10 @@ def group_query_attention(
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
 ) -> list[Value]:
-    """Prompts are padded on the right. `seqlens_k` is each entry's length after the step, less 1."""
+    """`seqlens_k` is each entry's length after the step, less 1.
+
+    Prompts are padded on the right, and the results for padding are unspecified.
+    """
     if (k_quant_type, v_quant_type, k_scale, v_scale) != ("NONE", "NONE", None, None):
         raise UnsupportedError(
             "a quantized cache (k_quant_type, v_quant_type, k_scale, v_scale) is not supported"
@@ -114,6 +117,7 @@ def group_query_attention(
     q = _normalized(q, q_norm_weight, q_norm_epsilon, qk_norm_epsilon)
     k = _normalized(k, k_norm_weight, k_norm_epsilon, qk_norm_epsilon)
     batch, _, queries, _ = q.shape
+    total = core.reshape(total_sequence_length, ())
     after = _per_entry("seqlens_k", seqlens_k, batch) + 1
     if query_seqlens is None:
         step = Step(core.maximum(after - k.shape[2], 0), after, written=k.shape[2])
@@ -131,18 +135,19 @@ def group_query_attention(
             last = core.maximum(after, cos_cache.shape[0]) - 1
             position_ids = core.reshape(core.minimum(query_at, last), (batch, queries))
         elif query_seqlens is None:
-            position_ids = _given_positions(position_ids, total_sequence_length, queries)
+            position_ids = _given_positions(position_ids, total, queries)
         cos, sin = look_up_angles(cos_cache, sin_cache, position_ids)
         q, k = (x if x.shape[2] == 0 else rotate(x, cos, sin, rotary_interleaved) for x in (q, k))
 
     if past_key is None or past_value is None:
         past_key, past_value = k[:, :, :0], v[:, :, :0]
-    core.check_rank("past_key", past_key, 4)
+    core.check_shape("past_key", past_key, (batch, kv_num_heads, *past_key.shape[2:3], k.shape[3]))
+    core.check_shape("past_value", past_value, (*past_key.shape[:3], v.shape[3]))
     pairs = ((past_key, k), (past_value, v))
     if sliding_window_cache:
         keys, values = (sliding_cache(past, new, step, local_window_size) for past, new in pairs)
     else:
-        length = present_length(total_sequence_length, past_key.shape[2], k.shape[2])
+        length = present_length(total, past_key.shape[2], k.shape[2])
         keys, values = (full_cache(past, new, step, length) for past, new in pairs)
 
     k, v = keys.visible, values.visible
@@ -163,5 +168,5 @@ def group_query_attention(
     results = [merge_heads(y.output), keys.present, values.present]
     if qk_output:
         stage = (y.biased if qk_output == 1 else y.probabilities)[..., : key_at.shape[3]]
-        results.append(core.where(allowed, stage, 0)[..., : core.read_size(total_sequence_length)])
+        results.append(core.where(allowed, stage, 0)[..., : core.read_size(total)])
     return results

@@ -1,6 +1,7 @@
 """GroupQueryAttention's caches, in which every entry of the batch has a length of its own."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from math import nan
 
 from onnx2jax import core
 from onnx2jax.core import Operand, ShapeError, Size, Undecided, Value
@@ -44,20 +45,28 @@ def present_length(total: Value, past: Size, new: Size) -> Size:
     return past if new <= past else past + new
 
 
-def _append(past: Value, new: Value, step: Step, length: Size) -> Value:
-    """`length` rows: those of `past` that are in use, those of `new`, then zeros."""
-    (batch, heads, count, size), dtype = new.shape, step.before.dtype
-    core.check_shape("the past key or value", past, (batch, heads, *past.shape[2:3], size))
-    kept = core.where(positions(past.shape[2], 2, dtype) < step.before, past, 0)
-    at = positions(count, 2, dtype)
-    rows = core.reshape(core.where(at < step.written, step.before + at, length), (batch, count))
-    return core.scatter(core.pad_axis(kept, 2, 0, length - past.shape[2]), [rows], new, 2, batch=1)
+def _in_use(past: Value, count: Value, length: Size) -> Value:
+    """`length` rows: the first `count` of `past`, then zeros."""
+    padded = core.pad_axis(past, 2, 0, length - past.shape[2])
+    return core.where(positions(length, 2, count.dtype) < count, padded, 0)
+
+
+def _write(buffer: Value, new: Value, start: Value, written: Operand) -> Value:
+    at = positions(new.shape[2], 2, start.dtype)
+    rows = core.where(at < written, start + at, buffer.shape[2])
+    return core.scatter(buffer, [core.squeeze(rows, (1, 3))], new, 2, batch=1)
 
 
 def full_cache(past: Value, new: Value, step: Step, length: Size) -> Cache:
-    """Every token so far. An entry that claims tokens the cache cannot hold becomes NaN."""
+    """Every token so far. An entry that claims tokens the cache cannot hold gives NaN."""
+    if core.at_most(new.shape[2], length) is False:
+        raise ShapeError(f"total_sequence_length must count the {new.shape[2]} new tokens")
     fits = (step.before <= past.shape[2]) & (step.after <= length)
-    present = core.where(fits, _append(past, new, step, length), float("nan"))
+    if past.shape[2] == 0 and length == new.shape[2]:
+        present = core.where(fits, new, nan)
+    else:
+        kept = core.where(fits, _in_use(past, step.before, length), nan)
+        present = _write(kept, new, step.before, step.written)
     return Cache(present, core.full(step.before.shape, 0, step.before.dtype), present)
 
 
@@ -71,7 +80,8 @@ def sliding_cache(past: Value, new: Value, step: Step, window: int) -> Cache:
         (core.maximum(count - capacity, 0) + (dropped - 1)) / dropped * dropped
         for count in (step.before, step.after)
     )
-    staged = _append(past, new, replace(step, before=step.before - old_first), capacity + new.shape[2])
+    resident = step.before - old_first
+    staged = _write(_in_use(past, resident, capacity + new.shape[2]), new, resident, step.written)
     rows = core.minimum(first - old_first + positions(capacity, 2, first.dtype), staged.shape[2] - 1)
-    present = core.gather(staged, [core.reshape(rows, (new.shape[0], capacity))], 2, batch=1)
+    present = core.gather(staged, [core.squeeze(rows, (1, 3))], 2, batch=1)
     return Cache(staged, old_first, present)

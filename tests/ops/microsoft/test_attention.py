@@ -40,6 +40,11 @@ def test_attention_with_wider_values_and_a_soft_mask():
     check(f'y = com.microsoft.Attention<{attributes}>(x, w, b, m, "", ab)', inputs, projection(28))
 
 
+def test_a_mask_of_one_column_is_ignored():
+    body = "y = com.microsoft.Attention<num_heads=2, mask_filter_value=-1e30>(x, w, b, m)"
+    check(body, {"x": normal(2, 3, 6), "m": np.int32([[0], [1]])}, projection())
+
+
 def test_a_square_mask_is_cut_to_the_step():
     square = integers(0, 2, 2, 1, 8, 8, dtype=np.int32) | np.eye(8, dtype=np.int32)
     inputs, weights = {"x": normal(2, 3, 6), "past": normal(2, 2, 2, 2, 4)}, projection()
