@@ -1,6 +1,7 @@
 """Gathers, scatters and dynamic slices."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -57,8 +58,36 @@ def _scatter(
         return x
     kept, indexed, batch = _axes(op, x, indices)
     numbers = lax.ScatterDimensionNumbers(kept, indexed, indexed, batch, batch)
-    scatter = _SCATTERS.get(op.mode, lax.scatter_mul)
-    return scatter(x, _index_vectors(indices), updates, numbers, mode="drop")
+    if op.mode == "mul":
+        return x * _products(numbers, x.shape, _index_vectors(indices), updates)
+    return _SCATTERS[op.mode](x, _index_vectors(indices), updates, numbers, mode="drop")
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _products(
+    numbers: lax.ScatterDimensionNumbers, shape: tuple[int, ...], index: jax.Array, updates: jax.Array
+) -> jax.Array:
+    """The product of the updates at each position. JAX has no derivative for it when indices repeat."""
+    return lax.scatter_mul(jnp.ones(shape, updates.dtype), index, updates, numbers, mode="drop")
+
+
+@_products.defjvp
+def _products_jvp(
+    numbers: lax.ScatterDimensionNumbers,
+    shape: tuple[int, ...],
+    primals: tuple[jax.Array, jax.Array],
+    tangents: tuple[jax.Array, jax.Array],
+) -> tuple[jax.Array, jax.Array]:
+    (index, updates), (_, change) = primals, tangents
+
+    def sums(terms: jax.Array) -> jax.Array:
+        return lax.scatter_add(jnp.zeros(shape, terms.dtype), index, terms, numbers, mode="drop")
+
+    is_zero = updates == 0
+    nonzero, zeros = jnp.where(is_zero, 1, updates), sums(is_zero.astype(np.int32))
+    through_zero = jnp.where(zeros == 1, sums(jnp.where(is_zero, change, 0)), 0)
+    relative = jnp.where(zeros == 0, sums(change / nonzero), through_zero)
+    return _products(numbers, shape, index, updates), _products(numbers, shape, index, nonzero) * relative
 
 
 @lower.register
