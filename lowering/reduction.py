@@ -53,9 +53,18 @@ def _reduce_window(op: core.ReduceWindow, context: Context, x: jax.Array) -> Low
     return _in_float32(slide, x) if op.name == "sum" else slide(x)
 
 
+def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
+    """The largest term, 1, is kept out of the sum, so that it cannot round the small ones away."""
+    if 0 in x.shape:
+        return x
+    shifted = x - lax.stop_gradient(jnp.max(x, axis, keepdims=True))
+    peak = jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis)
+    return shifted - jnp.log1p(jnp.sum(jnp.exp(shifted) - peak, axis, keepdims=True))
+
+
 @lower.register
 def _softmax(op: core.Softmax, context: Context, x: jax.Array) -> Lowered:
-    return _in_float32(lambda x: (jax.nn.log_softmax if op.log else jax.nn.softmax)(x, op.axis), x)
+    return _in_float32(lambda x: (_log_softmax if op.log else jax.nn.softmax)(x, op.axis), x)
 
 
 @lower.register
