@@ -96,6 +96,8 @@ class Planner:
         live = self._expansion.live_values()
         later = core.ancestors(live, inside | self._places.keys())
         wanted = {*live, *(x for node in later for x in node.inputs)}
+        # The reading operator's own values are not live yet, and a loop is costly to repeat.
+        wanted.update(y for node in computed if isinstance(node.op, core.Scan) for y in node.outputs)
         return [y for node in computed for y in node.outputs if y in inside and y in wanted]
 
     def _compute(self, values: Sequence[Value], *, reads: bool = False, final: bool = False) -> None:
