@@ -103,13 +103,15 @@ def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
 def top_k(x: Value, k: Count, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
     """Always sorted, which `sorted=0` also allows."""
     rows = core.moveaxis(x, axis, -1)
-    if dtypes.is_float(x.dtype):
-        keys = core.where(core.equal(rows, 0), 0, rows if largest else -rows)  # -0 must tie with 0
-    else:
-        keys = rows if largest else ~rows  # reverses the order without overflow
-    _, indices = core.top_k(keys, k)
-    values = core.gather(rows, [indices], -1, batch=x.rank - 1, in_range=True)
+    values, indices = core.top_k(rows if largest else _in_reverse_order(rows), k)
+    if not largest:
+        values = core.gather(rows, [indices], -1, batch=x.rank - 1, in_range=True)
     return [core.moveaxis(y, -1, axis) for y in (values, indices)]
+
+
+def _in_reverse_order(x: Value) -> Value:
+    """NaN counts as the largest value. Integers are complemented, since negating them can overflow."""
+    return core.where(core.is_nan(x), -math.inf, -x) if dtypes.is_float(x.dtype) else ~x
 
 
 @operator("TopK", since=1)
