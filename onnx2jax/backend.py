@@ -1,0 +1,126 @@
+"""The standard `onnx.backend` interface: NumPy in and out, on the device "CPU", "CUDA" or "CUDA:1".
+
+It promises results of the declared types, so its calls run with JAX's 64-bit types on.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from onnx2jax import InputError, Model, UnsupportedError, load
+from onnx2jax.ops.registry import ML
+
+
+def _find_device(name: str) -> jax.Device | None:
+    kind, _, number = name.partition(":")
+    if kind not in ("CPU", "CUDA") or not (number or "0").isdecimal():
+        return None
+    try:
+        return jax.local_devices(backend=kind.lower())[int(number or 0)]
+    except (RuntimeError, IndexError):  # JAX has no such platform, or too few of its devices
+        return None
+
+
+def _by_name(names: Sequence[str], inputs: object) -> dict[str, object]:
+    if isinstance(inputs, Mapping):
+        return dict(inputs)
+    values = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(values) != len(names):
+        raise InputError(f"expected a value for each of {list(names)}, but got {len(values)}")
+    return dict(zip(names, values, strict=True))
+
+
+def _to_numpy(value: object) -> object:
+    if isinstance(value, list):
+        return [_to_numpy(item) for item in value]
+    return np.array(value) if isinstance(value, jax.Array) else value
+
+
+class BackendRep(base.BackendRep):
+    """A model that is ready to run on one device."""
+
+    def __init__(self, model: Model, device: jax.Device) -> None:
+        self.model = model
+        self.device = device
+        self._outputs = base.namedtupledict("Outputs", [spec.name for spec in model.outputs])
+
+    def run(self, inputs: object, **kwargs: Any) -> tuple[object, ...]:
+        """The outputs, in a tuple that names index too.
+
+        `inputs` is a list in the model's order, a dict by name, or a lone array.
+        Keywords go to `Model.run`.
+        """
+        feeds = _by_name([spec.name for spec in self.model.inputs], inputs)
+        with jax.enable_x64(True), jax.default_device(self.device):
+            results = self.model.run(feeds, **kwargs)
+            return self._outputs(*(_to_numpy(results[spec.name]) for spec in self.model.outputs))
+
+
+def supports_device(device: str) -> bool:
+    """Whether JAX has this device."""
+    return _find_device(device) is not None
+
+
+def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
+    """Load a model for repeated runs. Keywords go to `onnx2jax.load`."""
+    found = _find_device(device)
+    if found is None:
+        raise UnsupportedError(f'JAX has no device "{device}"; it has {jax.local_devices()}')
+    with jax.enable_x64(True), jax.default_device(found):
+        return BackendRep(load(model, **options), found)
+
+
+def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
+    """Whether the device exists and the model needs nothing unsupported. An invalid model still raises."""
+    try:
+        prepare(model, device, **options)
+    except UnsupportedError:
+        return False
+    return True
+
+
+def run_model(
+    model: onnx.ModelProto, inputs: object, device: str = "CPU", **options: Any
+) -> tuple[object, ...]:
+    """`prepare`, then one run."""
+    return prepare(model, device, **options).run(inputs)
+
+
+def _declare(name: str, value: object) -> onnx.ValueInfoProto:
+    """A list of arrays is a sequence, and all else is a tensor."""
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray | jax.Array):
+        code = helper.np_dtype_to_tensor_dtype(value[0].dtype)
+        return helper.make_tensor_sequence_value_info(name, code, None)
+    array = np.asarray(value)
+    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+
+
+def run_node(
+    node: onnx.NodeProto,
+    inputs: object,
+    device: str = "CPU",
+    outputs_info: object = None,
+    *,
+    opset_version: int | None = None,
+    **options: Any,
+) -> tuple[object, ...]:
+    """Run one node, on a value for each input that it names.
+
+    `opset_version` is that of the node's domain, by default the newest. `outputs_info` is not needed.
+    """
+    feeds = _by_name([name for name in node.input if name], inputs)
+    declared = [_declare(name, value) for name, value in feeds.items()]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    opsets = {"": onnx.defs.onnx_opset_version(), ML: onnx.defs.onnx_ml_opset_version()}
+    domain = "" if node.domain == "ai.onnx" else node.domain
+    opsets[domain] = opset_version or opsets.get(domain, 1)
+    model = helper.make_model(
+        helper.make_graph([node], node.op_type, declared, outputs),
+        opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
+    )
+    return run_model(model, feeds, device, **options)
