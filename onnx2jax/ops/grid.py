@@ -66,9 +66,8 @@ def affine_grid(theta: Value, size: Sizes, *, align_corners: int = 0) -> Value:
     rank = len(size) - 2
     core.check_shape("theta", theta, (size[0], rank, rank + 1))
     shape = (theta.shape[0], *size[2:], rank)
-    *columns, grid = (
-        core.broadcast_to(column, shape, [0, rank + 1]) for column in core.unstack(core.widen(theta), 2)
-    )
+    matrix = core.widen(theta)
+    *columns, grid = (core.broadcast_to(matrix[..., j], shape, [0, rank + 1]) for j in range(rank + 1))
     for axis, column in enumerate(reversed(columns), start=1):
         i, length = core.iota(shape[axis], grid.dtype), shape[axis]
         share = i / core.max_size(length - 1, 1) if align_corners else (i + 0.5) / length

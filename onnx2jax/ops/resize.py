@@ -46,6 +46,7 @@ def _from_scales(
 ) -> tuple[Sequence[Size], Sequence[Value]]:
     """Lengths and scales. `shown` is the share of each axis that a region covers."""
     core.check_shape("scales", scales, [len(shape)])
+    scales = core.reshape(scales, [len(shape)])  # its declared length may be symbolic
     try:
         scales = core.constant(core.read(scales))
         factors = core.read(scales if shown is None else scales * core.convert(shown, scales.dtype))
@@ -70,10 +71,13 @@ def _from_sizes(
     pick, pick_size = (
         (core.minimum, core.min_size) if policy == "not_larger" else (core.maximum, core.max_size)
     )
-    lengths = [
-        reduce(pick_size, ((2 * size * new + old) // (2 * old) for new, old in pairs)) for size in shape
-    ]
+    lengths = [reduce(pick_size, (_in_proportion(size, new, old) for new, old in pairs)) for size in shape]
     return lengths, [reduce(pick, scales)] * len(shape)
+
+
+def _in_proportion(size: Size, new: Size, old: Size) -> Size:
+    """size * new / old, with halves rounded up."""
+    return new if size == old else (2 * size * new + old) // (2 * old)
 
 
 def _ratio(new: Size, old: Size, dtype: dtypes.DType) -> Value:

@@ -52,8 +52,9 @@ def _with_room(needed: Value, pool: Callable[[int | None], Value], rooms: Sequen
 
 def _each_region(x: Value, image: Value, boxes: Value, pool: Callable[[Value, Value, Value], Value]) -> Value:
     """[regions, channels, rows, columns] from `pool(images, image, box)`."""
-    images = core.moveaxis(core.widen(x), 1, -1)
-    (pooled,) = core.scan(lambda *region: [pool(images, *region)], [], [image, boxes], boxes.shape[0])
+    images, count = core.moveaxis(core.widen(x), 1, -1), boxes.shape[0]
+    boxes = core.reshape(boxes, (count, 4))  # its declared width may be symbolic
+    (pooled,) = core.scan(lambda *region: [pool(images, *region)], [], [image, boxes], count)
     return core.convert(core.moveaxis(pooled, -1, 1), x.dtype)
 
 
