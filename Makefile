@@ -1,0 +1,50 @@
+# Every target installs what it needs into .venv. Choose the interpreter with `make PYTHON=python3.12 ...`.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.DEFAULT_GOAL := help
+.PHONY: help demo test lint fuzz bench notebooks clean
+
+help: ## list these targets
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-10s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.runtime ## run a small model that needs no download
+	@$(BIN)/python examples/demo.py
+
+test: $(VENV)/.with-dev ## run the tests on all cores; ARGS goes to pytest
+	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+
+lint: $(VENV)/.with-dev ## check style, format and types
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+fuzz: $(VENV)/.with-dev ## the long run of the differential tests
+	$(BIN)/pytest -n auto --dist worksteal tests/differential --hypothesis-profile=long $(ARGS)
+
+bench: $(VENV)/.with-bench ## time real models beside ONNX Runtime; downloads them
+	$(BIN)/python -m benchmarks $(ARGS)
+
+NOTEBOOKS ?= $(sort $(wildcard notebooks/*.ipynb))
+notebooks: $(VENV)/.with-notebooks ## execute the notebooks, two of which download a model; ARGS=--inplace saves them
+	$(BIN)/jupyter-execute $(ARGS) $(NOTEBOOKS)
+
+clean: ## remove the environment and all that was built
+	rm -rf $(VENV) build dist *.egg-info
+
+# A stamp, since an interrupted `venv` leaves a Python without pip.
+$(VENV)/.created:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("onnx2jax needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+
+$(VENV)/.runtime: pyproject.toml | $(VENV)/.created
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.with-%: pyproject.toml | $(VENV)/.created
+	$(INSTALL) '.[$*]'
+	@touch $@ $(VENV)/.runtime
