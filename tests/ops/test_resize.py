@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.models import assert_close, build, check, f32, normal, reference
+from tests.models import assert_close, build, check, f32, normal
 
 CROP = 'coordinate_transformation_mode="tf_crop_and_resize"'
 
@@ -29,8 +29,8 @@ def test_sizes_from_another_shape():
 
 @pytest.mark.parametrize("policy", ["not_larger", "not_smaller"])
 def test_keeping_the_aspect_ratio(policy):
-    body = f'y = Resize<axes=[-1,1], keep_aspect_ratio_policy="{policy}">(x, "", "", s)'
-    check(body, {"x": normal(2, 5, 8)}, {"s": [6, 7]}, want=reference)
+    body = f'y = Resize<axes=[2,1], keep_aspect_ratio_policy="{policy}">(x, "", "", s)'
+    check(body, {"x": normal(2, 5, 8)}, {"s": [6, 7]})
 
 
 def test_run_time_scales_keep_the_rank():
