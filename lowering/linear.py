@@ -16,7 +16,7 @@ def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
 
 @lower.register
 def _dot(op: core.Dot, context: Context, a: jax.Array, b: jax.Array) -> Lowered:
-    return lax.dot_general(a, b, (op.contract, op.batch), context.precision)
+    return lax.dot_general(a, b, (op.contract, op.batch), context.precision, op.dtype)
 
 
 @lower.register

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from onnx2jax.core.checks import broadcast_shapes, check_sizes, common_dtype, common_shape
 from onnx2jax.core.dim import Size, differ
+from onnx2jax.core.dtypes import DType
 from onnx2jax.core.elementwise import check_kind
 from onnx2jax.core.errors import ShapeError
 from onnx2jax.core.graph import Op, TensorType, Value, apply
@@ -19,6 +20,7 @@ class Dot(Op):
 
     contract: AxisPair
     batch: AxisPair = ((), ())
+    dtype: DType | None = None  # to accumulate in, if not the operands'
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, b = operands
@@ -29,7 +31,8 @@ class Dot(Op):
         sides = list(zip(operands, self.batch, self.contract, strict=True))
         batch = common_shape("a product's batch", *(tuple(x.shape[i] for i in axes) for x, axes, _ in sides))
         left, right = (without(x.shape, paired + summed) for x, paired, summed in sides)
-        return TensorType(common_dtype("a matrix product", a, b), batch + left + right)
+        dtype = common_dtype("a matrix product", a, b)
+        return TensorType(dtype if self.dtype is None else self.dtype, batch + left + right)
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,15 @@ grows linearly with the length of the sequence.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 from onnx2jax import core
 from onnx2jax.core import Dot, Graph, Node, Value
 from onnx2jax.rewrite.transform import Rule, only_user
 
-_BLOCK = 2**19  # scores in a block
-_WORTHWHILE = 2**21  # scores in all
+_BLOCK = 2**20  # scores in a block
+_WORTHWHILE = 2**22  # scores in all
+_MIN_QUERIES = 64  # with fewer, a product spends its time packing the keys
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,16 @@ def _chain_at(graph: Graph, first: Node) -> _Chain | None:
 
 
 def _block_sizes(rows: Sequence[int], keys: int) -> list[int]:
-    """Whole inner axes while they fit, then a run of the next, then one element of each outer axis."""
-    sizes, room = [], max(_BLOCK // keys, 1)
-    for size in reversed(rows):
+    """Whole inner axes while they fit, then a run of the next, then one element of each outer axis.
+
+    The first of several axes is the batch. It stays whole, so that a sharded batch stays sharded.
+    """
+    whole = rows[:1] if len(rows) > 1 else []
+    sizes, room = [], max(_BLOCK // (keys * prod(whole)), _MIN_QUERIES)
+    for size in reversed(rows[len(whole) :]):
         sizes.append(-(-size // -(-size // room)))
         room = max(room // size, 1)
-    return sizes[::-1]
+    return [*whole, *reversed(sizes)]
 
 
 def _blocked(chain: _Chain, new: dict[Value, Value]) -> Value:
@@ -115,9 +121,11 @@ def _blocked(chain: _Chain, new: dict[Value, Value]) -> Value:
 
 
 def _assembled(blocks: Value, rows: Sequence[int]) -> Value:
-    """From [*counts, *sizes, width]. At most one axis has both several blocks and several elements in each."""
-    pairs = list(zip(blocks.shape, blocks.shape[len(rows) : -1], strict=False))
-    result = core.reshape(blocks, (*(count * size for count, size in pairs), blocks.shape[-1]))
+    """From [*counts, *sizes, width], dropping what the last block of an axis repeats."""
+    rank = len(rows)
+    pairs = list(zip(blocks.shape[:rank], blocks.shape[rank:-1], strict=True))
+    paired = core.transpose(blocks, [*(axis for i in range(rank) for axis in (i, rank + i)), -1])
+    result = core.reshape(paired, (*(count * size for count, size in pairs), blocks.shape[-1]))
     for axis, ((count, size), whole) in enumerate(zip(pairs, rows, strict=True)):
         if overlap := count * size - whole:
             head = core.narrow(result, axis, 0, (count - 1) * size)

@@ -6,8 +6,9 @@ from onnx2jax.rewrite.windows import pad_space, stored, take_pixels, window_posi
 
 
 def _times_kernel(rows: Value, kernel: Value, shape: core.Shape) -> Value:
-    matrix = core.reshape(kernel, (core.product(kernel.shape[:-1]), kernel.shape[-1]))
-    return core.reshape(rows, (*shape[:-1], matrix.shape[0])) @ matrix
+    """The matrix has a row per output channel, so a 1×1 kernel is used as the file stores it."""
+    matrix = core.reshape(core.moveaxis(kernel, -1, 0), (shape[-1], core.product(kernel.shape[:-1])))
+    return core.dot(core.reshape(rows, (*shape[:-1], matrix.shape[1])), matrix, ([len(shape) - 1], [1]))
 
 
 def patches(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:

@@ -24,6 +24,8 @@ def _in_float(node: Node, operands: Sequence[Value]) -> Value | None:
     if not isinstance(op, core.Dot | core.Conv) or not dtypes.is_integer(operands[0].dtype):
         return None
     a, b = operands
+    if node.outputs[0].dtype != a.dtype:
+        return None
     largest = [max(1, *map(abs, core.value_range(x))) for x in operands]
     if isinstance(op, core.Conv):
         summed, axes = b.shape[:-1], (a.rank - 1, b.rank - 2)
@@ -44,7 +46,7 @@ def _in_float(node: Node, operands: Sequence[Value]) -> Value | None:
     products = []
     for start in range(0, length, size):
         parts = (
-            core.narrow(x, axis, start, min(size, length - start))
+            x if size == length else core.narrow(x, axis, start, min(size, length - start))
             for x, axis in zip(operands, axes, strict=True)
         )
         products.append(

@@ -4,8 +4,10 @@ Convolutions are channels-last and ONNX is channels-first, so each one expands w
 both sides. After this rewrite a whole network stays channels-last, and copies only at its ends.
 """
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from math import prod
 from typing import TypeVar
 
 from onnx2jax import core
@@ -93,15 +95,18 @@ def _transposed(x: Value, perm: Perm) -> Value:
 
 
 def _shared_layout(operands: Sequence[Value]) -> Perm | None:
-    """That of most full-size operands. On a tie, the newest's: it comes from the last product."""
+    """That of most elements. On a tie, the newest operand's: it comes from the last product."""
 
     def source(x: Value) -> Value:
         return x.node.inputs[0] if isinstance(x.op, core.Transpose) else x
 
     full = [x for x in operands if not isinstance(source(x).op, core.Broadcast)] or operands
-    voters = sorted([x for x in full if x.node.varies] or full, key=lambda x: -source(x).node.serial)
-    votes = [x.op.perm if isinstance(x.op, core.Transpose) else None for x in voters]
-    return max(votes, key=votes.count)
+    votes: Counter[Perm | None] = Counter()
+    for x in sorted([x for x in full if x.node.varies] or full, key=lambda x: -source(x).node.serial):
+        votes[x.op.perm if isinstance(x.op, core.Transpose) else None] += prod(
+            n for n in x.shape if isinstance(n, int)
+        )
+    return max(votes, key=votes.__getitem__)
 
 
 def _reshaped(x: Value, perm: Perm, shape: Shape) -> Value | None:

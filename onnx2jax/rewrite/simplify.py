@@ -30,8 +30,16 @@ def _merged(op: Op, operands: Sequence[Value]) -> Value | None:
     match op, x.op:
         case core.Reshape(shape), core.Reshape():
             return core.reshape(x.node.inputs[0], shape)
+        case core.Reshape(shape), core.Transpose(perm) if _keeps_order(x, perm):
+            return core.reshape(x.node.inputs[0], shape)
         case core.Transpose(outer), core.Transpose(inner):
             return core.transpose(x.node.inputs[0], [inner[axis] for axis in outer])
         case core.Broadcast(shape, outer), core.Broadcast(_, inner):
             return core.broadcast_to(x.node.inputs[0], shape, [outer[axis] for axis in inner])
     return None
+
+
+def _keeps_order(transposed: Value, perm: Sequence[int]) -> bool:
+    """Whether only axes of size 1 move."""
+    moved = [axis for axis, size in zip(perm, transposed.shape, strict=True) if size != 1]
+    return moved == sorted(moved)

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from onnx2jax import core
-from onnx2jax.core import Conv, Graph, Node, Shape, Value, dtypes
+from onnx2jax.core import Conv, Graph, Node, Shape, Size, Value, dtypes
 from onnx2jax.rewrite.conv_products import im2col, patches
 from onnx2jax.rewrite.conv_transpose import by_phases
 from onnx2jax.rewrite.depthwise import depthwise
@@ -19,7 +19,7 @@ Strategy: TypeAlias = Callable[[Conv, Value, Value, Shape], Value]
 
 _MAX_TAPS = 81  # each is a term of the compiled loop
 _MAX_POOL_TAPS = 27
-_FEW_WINDOWS = 100
+_FEW_WINDOWS = 256
 _MAX_COPY = 2**21  # elements that a strategy may spread its input into
 
 
@@ -51,12 +51,28 @@ def choose(op: Conv, x: Value, kernel: Value, shape: Shape) -> Strategy:
         return patches
     if depthwise in options and op.groups > 1:
         return depthwise
-    if winograd in options and min(channels) >= 64 and windows >= 12 * TILE**2 and not _is_rounded(x):
-        if windows * max(channels) * 9 // 4 <= _MAX_COPY and core.product(channels) <= 256**2:
-            return winograd
-    if im2col in options and windows <= _FEW_WINDOWS:
+    if winograd in options and _suits_winograd(windows, *channels) and not _is_rounded(x):
+        return winograd
+    if im2col in options and _suits_im2col(windows, kernel.shape):
         return im2col
     return direct
+
+
+def _suits_winograd(windows: Size, inputs: Size, outputs: Size) -> bool:
+    """Enough channels to hide the transforms, and enough tiles to repay reading a kernel 4 times as large."""
+    spread = windows * max(inputs, outputs) * 9 // 4
+    return (
+        min(inputs, outputs) >= 64
+        and inputs * outputs <= 256**2
+        and windows >= 12 * TILE**2
+        and spread <= _MAX_COPY
+    )
+
+
+def _suits_im2col(windows: Size, kernel: Shape) -> bool:
+    """XLA's own kernel is slow on small images, and in one dimension."""
+    is_slow = windows <= _FEW_WINDOWS or (len(kernel) == 3 and kernel[-1] >= 128)
+    return is_slow and windows * core.product(kernel[:-1]) <= _MAX_COPY
 
 
 def _is_rounded(x: Value) -> bool:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 
 from onnx2jax import core
+from onnx2jax.rewrite import normalized
+from onnx2jax.rewrite.sample_sizes import with_sample_sizes
 from onnx2jax.runtime.call import Runtime
 from onnx2jax.runtime.inputs import Tensor
 from onnx2jax.runtime.stage import DeviceStage, target_of
@@ -38,4 +40,5 @@ def _symbolic_stage(runtime: Runtime) -> DeviceStage:
     ]
     nodes = core.ancestors(ends)
     inputs = tuple(node.outputs[0] for node in nodes if isinstance(node.op, core.Parameter))
-    return DeviceStage(core.Graph(inputs, tuple(ends)), runtime.program.options)
+    whole, options = core.Graph(inputs, tuple(ends)), runtime.program.options
+    return DeviceStage(with_sample_sizes(normalized(whole)) if options.optimize else whole, options)

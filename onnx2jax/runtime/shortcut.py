@@ -1,17 +1,20 @@
 """The path of a repeated direct call: one look-up by the arguments' types, then the compiled program."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeAlias, cast
 
 import jax
 import numpy as np
 
+from onnx2jax.core import TensorType
 from onnx2jax.runtime.call import Runtime
-from onnx2jax.runtime.inputs import Arguments, converted, is_traced
+from onnx2jax.runtime.inputs import Arguments, Tensor, converted
 from onnx2jax.runtime.plan import MAX_SIGNATURES, Step
 from onnx2jax.runtime.stage import DeviceStage, target_of
 from onnx2jax.runtime.weights import Weights
 
-Shortcut = Callable[[Sequence[object]], Sequence[object]]
+Shortcut: TypeAlias = Callable[..., Sequence[object]]
+_Tracer = jax.core.Tracer
 
 
 class Shortcuts:
@@ -23,12 +26,10 @@ class Shortcuts:
 
     def call(self, args: Sequence[object], kwargs: Mapping[str, object], key: object) -> Sequence[object]:
         given = (*args, *kwargs.values()) if kwargs else args
-        signature = None if key is not None else _signature(given, kwargs)
+        signature = _signature(given, kwargs) if key is None else None
         if (shortcut := self._known.get(signature)) is not None:
-            outputs = shortcut(given)
-            if not isinstance(
-                outputs[0], jax.core.Tracer
-            ):  # or else a trace is on, and its target is unknown
+            outputs = shortcut(*given)
+            if not isinstance(outputs[0], _Tracer):  # or else a trace is on, and its target is unknown
                 return outputs
         inputs = self._runtime.named(args, kwargs)
         arguments = self._runtime.arguments(inputs)
@@ -46,30 +47,26 @@ class Shortcuts:
         steps: Sequence[Step],
         outputs: Sequence[object],
     ) -> Shortcut | None:
-        if len(steps) != 1 or steps[0].reads or steps[0].uses_key or self._weights.any_traced():
+        if len(steps) != 1 or not isinstance(stage := steps[0].stage, DeviceStage):
             return None
-        stage, results = steps[0].stage, arguments.arrays[len(inputs) + 1 :]
-        if not isinstance(stage, DeviceStage) or list(arguments.forms) != [
-            x for x in arguments.forms if x in inputs
-        ]:
+        types = {name: form for name, form in arguments.forms.items() if isinstance(form, TensorType)}
+        results = arguments.arrays[len(types) + 1 :]  # after the inputs and the key
+        if steps[0].reads or steps[0].uses_key or self._weights.any_traced() or types.keys() != inputs.keys():
             return None
-        if len(results) != len(outputs) or any(a is not b for a, b in zip(results, outputs, strict=True)):
+        if not outputs or list(map(id, results)) != list(map(id, outputs)):
             return None
         program = stage.bound(self._weights, target_of((*inputs.values(), *self._weights.arrays.values())))
-        names, context = list(arguments.forms), self._runtime.program.options.context
-        order = [list(inputs).index(names[place]) for place in steps[0].operands if isinstance(place, int)]
-        conversions = [
-            (i, name, arguments.forms[name].dtype)
-            for i, (name, x) in enumerate(inputs.items())
-            if x is not arguments.arrays[names.index(name)]
-        ]
+        names, context = list(types), self._runtime.program.options.context
+        order = [list(inputs).index(names[cast(int, place)]) for place in steps[0].operands]
+        checked = dict(zip(names, arguments.arrays, strict=False))
+        conversions = [(i, name) for i, (name, x) in enumerate(inputs.items()) if x is not checked[name]]
         if not conversions and order == list(range(len(inputs))):
-            return lambda given: program(*given)
+            return program
 
-        def shortcut(given: Sequence[object]) -> Sequence[object]:
+        def shortcut(*given: Tensor) -> Sequence[object]:
             arrays = list(given)
-            for i, name, dtype in conversions:
-                arrays[i] = converted(name, arrays[i], dtype, context)
+            for i, name in conversions:
+                arrays[i] = converted(name, arrays[i], types[name].dtype, context)
             return program(*[arrays[i] for i in order])
 
         return shortcut
@@ -81,8 +78,8 @@ def _signature(given: Sequence[object], kwargs: Mapping[str, object]) -> Hashabl
     for x in given:
         if type(x) is np.ndarray:
             parts += x.shape, x.dtype
-        elif not is_traced(x) and isinstance(x, jax.Array):
-            parts += x.shape, x.dtype, x.sharding
+        elif not isinstance(x, _Tracer) and isinstance(x, jax.Array):
+            parts += x.aval, x.sharding
         else:
             return None
     return tuple(parts)

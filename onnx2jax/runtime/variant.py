@@ -15,6 +15,7 @@ from onnx2jax.runtime.inputs import Tensor
 
 # Unpacking or transforming a weight enlarges it by less than this. Spreading it over a batch is not kept.
 _MAX_GROWTH = 16
+_MAX_FREE_SLICE = 4096
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,18 @@ def prepared_values(graph: Graph) -> list[Prepared]:
     roots: dict[Value, Prepared] = {}
     for value in known:
         if any(user is None or user.outputs[0] not in known for user in graph.users.get(value, ())):
-            while isinstance(
-                value.op, core.Broadcast | core.Reshape | core.Barrier
-            ):  # free inside the program
+            while _is_free(value):
                 value = value.node.inputs[0]
             if known[value].weights or stored[value] > core.MAX_FOLDED_SIZE:
                 roots[value] = known[value]
     return list(roots.values())
+
+
+def _is_free(value: Value) -> bool:
+    """Whether it costs nothing inside the program, where XLA merges it into its user."""
+    if isinstance(value.op, core.Slice):
+        return value.size <= _MAX_FREE_SLICE
+    return isinstance(value.op, core.Broadcast | core.Reshape | core.Barrier)
 
 
 def _can_prepare(node: Node) -> bool:
