@@ -3,7 +3,7 @@
 It promises results of the declared types, so its calls run with JAX's 64-bit types on.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -47,7 +47,8 @@ class BackendRep(base.BackendRep):
     def __init__(self, model: Model, device: jax.Device) -> None:
         self.model = model
         self.device = device
-        self._outputs = base.namedtupledict("Outputs", [spec.name for spec in model.outputs])
+        names = [spec.name for spec in model.outputs]
+        self._outputs: Callable[..., tuple[object, ...]] = base.namedtupledict("Outputs", names)
 
     def run(self, inputs: object, **kwargs: Any) -> tuple[object, ...]:
         """The outputs, in a tuple that names index too.
