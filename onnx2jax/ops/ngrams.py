@@ -82,7 +82,7 @@ def _count_integers(x: Value, grams: Sequence[_Grams], width: int, *, only_once:
         return y
     for group in grams:
         count, n = group.items.shape
-        strides = core.iota(core.min_size(group.max_stride, length), INT32)[:, None] + 1
+        strides = core.iota(int(min(group.max_stride, core.bounds(length)[1])), INT32)[:, None] + 1
         places = [core.iota(length, INT32) + strides * i for i in range(n)]
         items = [core.gather(x, [core.minimum(place, length - 1)], 1, in_range=True) for place in places]
         found = core.where(places[-1] < length, find_rows(items, group.items), count)

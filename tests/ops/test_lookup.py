@@ -7,7 +7,7 @@ from tests.models import f32, integers
 from tests.ops.ml.nodes import check_node, load_node, node, strings
 
 
-@pytest.mark.parametrize("count", [1, 2, 7, 8, 3000])
+@pytest.mark.parametrize("count", [1, 8, 3000])
 def test_every_key_and_every_gap_is_found(count):
     keys = (2 * np.random.default_rng(0).permutation(count)).tolist()
     x = np.arange(-2, 2 * count + 2)

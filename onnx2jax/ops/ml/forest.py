@@ -62,10 +62,8 @@ def reach_leaves(x: Value, forest: Forest) -> tuple[Value, Array]:
         passes = with_sets(slot, feature, feature <= _at(thresholds, slot))
         return [first + core.convert(passes, INT32)]
 
-    roots = core.iota(len(forest.roots), INT32) + 2 * count
-    (slots,) = core.scan(
-        descend, [core.broadcast_to(roots[:, None], (len(forest.roots), x.shape[0]))], [], depth
-    )
+    roots = core.iota(len(forest.roots), INT32)[:, None] + 2 * count
+    (slots,) = core.scan(descend, [core.broadcast_to(roots, (len(forest.roots), x.shape[0]))], [], depth)
     return slots, np.maximum(nodes - count, -1)
 
 
@@ -135,10 +133,10 @@ def _set_tests(
     (tests,) = np.nonzero(forest.modes >= EQ)
     if not tests.size:
         return lambda slot, feature, passes: passes
+    is_set = forest.modes[tests] == MEMBER
     members = np.full((len(tests), max(forest.members.shape[1], 1)), np.nan)
-    members[:, 0] = forest.thresholds[tests]
-    members[forest.modes[tests] == MEMBER] = np.nan
-    members[forest.modes[tests] == MEMBER, : forest.members.shape[1]] = forest.members
+    members[~is_set, 0] = forest.thresholds[tests[~is_set]]
+    members[is_set, : forest.members.shape[1]] = forest.members
     members[_round_down(members, dtype) != members] = np.nan  # no input can equal these
     numbers = np.full(len(forest.modes) + 1, -1)
     numbers[tests] = np.arange(len(tests))

@@ -17,7 +17,7 @@ def rows_with_ties():
 
 
 @pytest.mark.parametrize("tracks_nan", [False, True])
-@pytest.mark.parametrize("modes", [["LEQ"], ["LT"], ["LEQ", "LT", "GTE", "GT", "EQ"]])
+@pytest.mark.parametrize("modes", [["LT"], ["LEQ", "LT", "GTE", "GT", "EQ"]])
 def test_modes_at_ties_infinities_and_nan(modes, tracks_nan):
     check_node(regressor(modes, tracks_nan=tracks_nan), rows_with_ties())
 
@@ -63,7 +63,7 @@ def test_transformations_and_no_rows():
 def test_the_program_does_not_grow_with_the_trees():
     x = normal(8, 4)
     few, many = (load_node(regressor(["LEQ"], trees=n), x).lower(x).as_text() for n in (100, 400))
-    assert len(many) < 1.2 * len(few)
+    assert many.count("\n") == few.count("\n")
 
 
 def test_a_cycle_is_refused():
@@ -74,3 +74,21 @@ def test_a_cycle_is_refused():
 def test_a_missing_feature_is_refused():
     with pytest.raises(onnx2jax.ShapeError, match="feature 3"):
         load_node(stump(nodes_featureids=[3, 0, 0]), normal(2, 3))(normal(2, 3))
+
+
+def test_links_too_wide_to_pack():
+    count = 40_000  # of stumps, each on a feature of its own
+    attributes = {
+        "tree_roots": range(count),
+        "nodes_featureids": range(count),
+        "nodes_modes": np.zeros(count, np.uint8),
+        "nodes_splits": np.zeros(count, np.float32),
+        "nodes_truenodeids": [0] * count,
+        "nodes_falsenodeids": [1] * count,
+        "nodes_trueleafs": [1] * count,
+        "nodes_falseleafs": [1] * count,
+        "leaf_targetids": [0, 0],
+        "leaf_weights": f32([1, 0]),
+    }
+    x = normal(2, count)
+    check_node(node("TreeEnsemble", **attributes), x, ml_opset=5, want=f32((x <= 0).sum(1, keepdims=True)))

@@ -88,9 +88,9 @@ def test_tree_ensemble_with_sets_and_shared_nodes(dtype):
 
 
 def test_tree_ensemble_numbers_its_options():
-    check_node(
-        ensemble(np.float32, aggregate_function=0, post_transform=2), f32([[0, 0], [2, 1]]), ml_opset=5
-    )
+    averaged_and_logistic = ensemble(np.float32, aggregate_function=0, post_transform=2)
+    want = 1 / (1 + np.exp(-f32([[1 / 2, 10 / 2]])))
+    check_node(averaged_and_logistic, f32([[2, 1]]), ml_opset=5, want=want)
 
 
 @pytest.mark.parametrize(
