@@ -66,7 +66,7 @@ def _runs(x: Value, length: core.Size) -> Value:
 
 
 def _bits(x: Value, start: int | Value, count: int) -> Value:
-    return core.binary("shift_right", x, start) & (2**count - 1)
+    return core.binary("shift_right", x, start) & ((1 << count) - 1)
 
 
 def _planes(x: Value, bits: int, run: int = 1, width: int = 8) -> Value:
