@@ -35,23 +35,22 @@ def prepared_values(graph: Graph) -> list[Prepared]:
         if _can_prepare(node) and all(x in known for x in node.inputs):
             size = sum(int(y.size) for y in node.outputs)
             beneath = max((stored[x] for x in node.inputs), default=size)
-            if size <= _MAX_GROWTH * beneath or isinstance(node.op, core.Broadcast):
-                own = [node.op.name] if isinstance(node.op, core.Weight) else []
-                weights = frozenset(own).union(*(known[x].weights for x in node.inputs))
-                for i, y in enumerate(node.outputs):
-                    text = repr((node.op, i, [known[x].key for x in node.inputs]))
-                    known[y] = Prepared(
-                        y, hashlib.blake2b(text.encode(), digest_size=12).hexdigest(), weights
-                    )
-                    stored[y] = 0 if isinstance(node.op, core.Iota) else beneath
-    roots: dict[Value, Prepared] = {}
-    for value in known:
-        if any(user is None or user.outputs[0] not in known for user in graph.users.get(value, ())):
-            while _is_free(value):
-                value = value.node.inputs[0]
-            if known[value].weights or stored[value] > core.MAX_FOLDED_SIZE:
-                roots[value] = known[value]
-    return list(roots.values())
+            own = [node.op.name] if isinstance(node.op, core.Weight) else []
+            weights = frozenset(own).union(*(known[x].weights for x in node.inputs))
+            for i, y in enumerate(node.outputs):
+                text = repr((node.op, i, [known[x].key for x in node.inputs]))
+                known[y] = Prepared(y, hashlib.blake2b(text.encode(), digest_size=12).hexdigest(), weights)
+                stored[y] = 0 if isinstance(node.op, core.Iota) else beneath
+    wanted = {x for x in known if any(u is None or u.outputs[0] not in known for u in graph.users.get(x, ()))}
+    roots: list[Prepared] = []
+    for value in reversed(known):  # only what is kept must be small: scales may be spread on the way to it
+        if value not in wanted:
+            continue
+        if _is_free(value) or value.size > _MAX_GROWTH * stored[value]:
+            wanted.update(value.node.inputs)
+        elif known[value].weights or stored[value] > core.MAX_FOLDED_SIZE:
+            roots.append(known[value])
+    return roots[::-1]
 
 
 def _is_free(value: Value) -> bool:

@@ -99,3 +99,10 @@ def test_gather_from_nibbles(dtype, gather_axis):
 def test_gather_from_float8_with_one_scale():
     constants = {"d": normal(5, 8, dtype=ml_dtypes.float8_e4m3fn), "s": f32([[0.5]])}
     check("y = com.microsoft.GatherBlockQuantized<block_size=0>(d, i, s)", {"i": np.array(3)}, constants)
+
+
+def test_weights_are_dequantized_once():
+    body = "y = com.microsoft.MatMulNBits<K=120, N=64, block_size=64>(a, b, s)"
+    a = normal(2, 120)
+    model = check(body, {"a": a}, {"b": octets(64, 2, 32), "s": normal(64, 2)})
+    assert "multiply" not in model.frozen().lower(a).as_text()
