@@ -9,7 +9,7 @@ from onnx2jax import core
 from onnx2jax.core import Dim, Item, Size, TensorType, Undecided, Value
 from onnx2jax.core.dtypes import Array
 from onnx2jax.core.graph import origin
-from onnx2jax.expand.nodes import Operators
+from onnx2jax.expand.nodes import Operators, operator_of
 from onnx2jax.expand.walk import Expansion
 from onnx2jax.reader import Declared, OnnxGraph, OnnxNode
 from onnx2jax.reader.schemas import infer_types
@@ -78,7 +78,7 @@ class SymbolicExpansion(Expansion):
 
     def expand_node(self, node: OnnxNode, items: ChainMap[str, Item]) -> None:
         try:
-            if all(name in items for name in node.inputs if name):
+            if operator_of(node, self.custom) and all(name in items for name in node.inputs if name):
                 return super().expand_node(node, items)
         except Undecided:
             pass

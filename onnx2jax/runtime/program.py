@@ -49,9 +49,13 @@ class Program:
         arrays: Mapping[str, Array],
         options: Options,
         trainable: Callable[[str], bool] | None,
+        *,
+        runnable: bool = True,
     ) -> "Program":
+        """Unless it must be `runnable`, the graph may have unsupported operators."""
         graph, custom = _selected(model, options), _operators(options)
-        check_supported(graph, custom)
+        if runnable:
+            check_supported(graph, custom)
         roles = weight_roles(graph, model.weights, arrays, options.constants, custom, trainable)
         types = {
             name: TensorType(arrays[name].dtype, arrays[name].shape) for name in roles.params + roles.buffers

@@ -1,0 +1,105 @@
+"""The arguments that commands share, and the model and inputs that they describe."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from onnx2jax.cli import console, samples
+from onnx2jax.cli.tensor_files import read_inputs
+from onnx2jax.core import InputError, dtypes
+from onnx2jax.loading import load
+from onnx2jax.model import Model
+from onnx2jax.runtime.inputs import converted
+from onnx2jax.runtime.specs import TensorSpec
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", type=lambda x: Path(x).expanduser(), help="an ONNX file")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    add = parser.add_argument_group("the model").add_argument
+    add("--dim", metavar="NAME=SIZE", action="append", default=[], help="a free axis's size; repeatable")
+    add("--tensor", metavar="NAME", action="append", help="a tensor in place of the outputs; repeatable")
+    add("--no-optimize", dest="optimize", action="store_false", help="turn off all rewrites")
+    add("--precision", choices=("highest", "high", "default"), default="highest", help="of float32 products")
+    add("--x64", action="store_true", help="keep 64-bit types, which JAX otherwise narrows")
+    add("--device", help="cpu, gpu or tpu, with :N for one of several (default: JAX's)")
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("its inputs, which are generated unless given").add_argument
+    add(
+        "-i",
+        "--input",
+        metavar="[NAME=]PATH",
+        action="append",
+        default=[],
+        help="a .npy, .pb or .npz file, or an ONNX test_data_set folder; repeatable",
+    )
+    add("--seed", type=count, default=0, help="for generated inputs (default: 0)")
+
+
+def count(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number")
+    return int(text)
+
+
+def amount(text: str) -> float:
+    if not 0 <= float(text) < float("inf"):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of 0 or more")
+    return float(text)
+
+
+def find_device(name: str | None) -> jax.Device:
+    platform, _, index = (name or "").partition(":")
+    try:
+        devices = jax.devices(platform or None)
+    except RuntimeError:
+        devices = []
+    if not (index or "0").isdecimal() or int(index or 0) >= len(devices):
+        raise InputError(f'there is no device "{name}". JAX has: {", ".join(map(str, jax.devices()))}')
+    return devices[int(index or 0)]
+
+
+def load_model(args: argparse.Namespace, outputs: Sequence[str] | None = None) -> Model:
+    with console.progress(f"loading {args.model}"):
+        return load(
+            args.model, outputs=outputs or args.tensor, precision=args.precision, optimize=args.optimize
+        )
+
+
+def parse_dims(texts: Sequence[str]) -> dict[str, int]:
+    parts = [text.rpartition("=") for text in texts]
+    for text, (name, _, size) in zip(texts, parts, strict=True):
+        if not name or not size.isdecimal():
+            raise InputError(f'--dim takes NAME=SIZE, such as batch=4, not "{text}"')
+    return {name: int(size) for name, _, size in parts}
+
+
+def gather_inputs(
+    specs: Sequence[TensorSpec], sources: Sequence[str], dims: Sequence[str], seed: int = 0
+) -> dict[str, object]:
+    """Those in the `sources`, and generated ones for the rest, in the types that the model declares."""
+    inputs = read_inputs(sources, specs)
+    sizes = samples.all_sizes(specs, samples.known_sizes(specs, parse_dims(dims), inputs))
+    for spec in specs:
+        if isinstance(array := inputs.get(spec.name), np.ndarray) and spec.dtype is not None:
+            array = array.astype(object) if array.dtype.kind in "SU" else array
+            if array.dtype == dtypes.STRING and spec.dtype != dtypes.STRING:
+                raise InputError(f"input {spec} cannot be strings")
+            inputs[spec.name] = converted(spec.name, array, spec.dtype, None)
+    missing = [spec for spec in specs if spec.name not in inputs]
+    if generated := samples.generate(missing, sizes, seed):
+        names = ", ".join([*generated][:4]) + (
+            f" and {len(generated) - 4} more" if len(generated) > 4 else ""
+        )
+        used = {symbol: sizes[symbol] for _, _, symbol in samples.free_axes(missing)}
+        console.note(f"generated {names}{f' with {console.pairs(used)}' if used else ''}")
+    return inputs | generated
+
+
+def inputs_of(model: Model, args: argparse.Namespace) -> dict[str, object]:
+    return gather_inputs(model.inputs, args.input, args.dim, args.seed)

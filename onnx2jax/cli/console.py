@@ -1,0 +1,82 @@
+"""What is shown. Results go to standard output, all else to standard error, and all of it as plain text."""
+
+import json
+import math
+import shutil
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from onnx2jax.runtime.specs import plain
+
+_CLEAR_LINE = "\r\x1b[K"
+
+
+@dataclass(frozen=True)
+class Report:
+    """A command's result, for programs and for people."""
+
+    data: Mapping[str, object]
+    lines: Sequence[str]
+    succeeded: bool = True
+
+
+def show(lines: Iterable[str]) -> None:
+    print("\n".join(map(plain, lines)), flush=True)
+
+
+def note(text: str) -> None:
+    print(f"{_CLEAR_LINE if sys.stderr.isatty() else ''}{plain(text)}", file=sys.stderr, flush=True)
+
+
+@contextmanager
+def progress(text: str) -> Iterator[None]:
+    """Says what is under way: on a terminal until it is done, and in a log as a line."""
+    if not sys.stderr.isatty():
+        note(f"{text} ...")
+        yield
+        return
+    line = f"{plain(text)} ..."[: shutil.get_terminal_size().columns - 1]
+    print(f"{_CLEAR_LINE}{line}", end="", file=sys.stderr, flush=True)
+    try:
+        yield
+    finally:
+        print(_CLEAR_LINE, end="", file=sys.stderr, flush=True)
+
+
+def one_line(error: BaseException | str) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
+
+
+def table(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
+    """The first `left` columns are aligned to the left, and the others to the right."""
+    cells = [[plain(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return [
+        "  ".join(x.ljust(widths[i]) if i < left else x.rjust(widths[i]) for i, x in enumerate(row)).rstrip()
+        for row in cells
+    ]
+
+
+def duration(seconds: float) -> str:
+    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e3, "ms")) if seconds * s >= 0.9995), (1e6, "us"))
+    value = seconds * scale
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
+
+
+def pairs(items: Mapping[str, object]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in items.items())
+
+
+def to_json(data: object) -> str:
+    """Strict JSON, in which a number that is not finite is null."""
+    return json.dumps(_finite(data), indent=2, allow_nan=False)
+
+
+def _finite(data: object) -> object:
+    if isinstance(data, Mapping):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data

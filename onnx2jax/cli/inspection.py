@@ -1,0 +1,147 @@
+"""Show a model's signature, size and operators, and whether it can be jitted.
+
+examples:
+  onnx2jax inspect model.onnx
+  onnx2jax inspect model.onnx --dim height=224 --dim width=224
+  onnx2jax inspect model.onnx --shapes
+  onnx2jax inspect model.onnx --emit core --no-optimize
+
+It also describes a model that has unsupported operators.
+"""
+
+import argparse
+import math
+import textwrap
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from onnx2jax.cli import arguments, console, samples, tracing
+from onnx2jax.cli.console import Report
+from onnx2jax.cli.emit import EMITTERS
+from onnx2jax.cli.flops import count_flops
+from onnx2jax.core import DynamicShapeError, Error, UnsupportedError
+from onnx2jax.core.dtypes import dtype_name
+from onnx2jax.expand.nodes import operator_of
+from onnx2jax.reader import Declared, read_model
+from onnx2jax.runtime.options import Options, checked_outputs
+from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.specs import TensorSpec
+
+_LABEL_WIDTH = 13
+_TEXT_WIDTH = 85
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--shapes", action="store_true", help="also list every tensor, with its symbolic shape")
+    add("--emit", choices=EMITTERS, help="print the program at one stage of the compiler instead")
+
+
+def execute(args: argparse.Namespace) -> Report:
+    if args.emit:
+        return _emitted(args)
+    with console.progress(f"reading {args.model}"):
+        options = Options(outputs=checked_outputs(args.tensor))
+        program = Program.create(*read_model(args.model), options, None, runnable=False)
+        sizes = _sizes(program.signature[0], args)
+    parts = [_signature(program), _weights(program), _flops(program, sizes), _operators(program)]
+    parts += [_jit(args, sizes), *([_shapes(program)] if args.shapes else [])]
+    data = {key: value for part in parts for key, value in part.data.items()}
+    return Report(data, [line for part in parts for line in part.lines])
+
+
+def _sizes(inputs: Sequence[TensorSpec], args: argparse.Namespace) -> dict[str, int]:
+    return samples.all_sizes(inputs, samples.known_sizes(inputs, arguments.parse_dims(args.dim), {}))
+
+
+def _emitted(args: argparse.Namespace) -> Report:
+    model = arguments.load_model(args)
+    sizes = _sizes(model.inputs, args)
+    with console.progress(f"tracing{f' with {console.pairs(sizes)}' if sizes else ''}"):
+        text = EMITTERS[args.emit](model, sizes)
+    return Report({"sizes": sizes, args.emit: text}, text.rstrip().split("\n"))
+
+
+def _section(label: str, lines: Sequence[str]) -> list[str]:
+    return [f"{'' if i else label:{_LABEL_WIDTH}}{line}" for i, line in enumerate(lines)]
+
+
+def _paragraph(label: str, text: str) -> list[str]:
+    return _section(label, textwrap.wrap(text, _TEXT_WIDTH, break_long_words=False, break_on_hyphens=False))
+
+
+def _spec_data(spec: TensorSpec) -> dict[str, object]:
+    shape = None if spec.shape is None else [n if isinstance(n, int) else str(n) for n in spec.shape]
+    dtype = None if spec.dtype is None else dtype_name(spec.dtype)
+    return {"name": spec.name, "kind": spec.kind, "dtype": dtype, "shape": shape}
+
+
+def _listed(label: str, specs: Sequence[TensorSpec]) -> Report:
+    return Report({label: [_spec_data(x) for x in specs]}, _section(label, [str(x) for x in specs]))
+
+
+def _signature(program: Program) -> Report:
+    inputs, outputs = map(_listed, ("inputs", "outputs"), program.signature)
+    data = {**inputs.data, **outputs.data, "metadata": program.model.metadata}
+    return Report(data, [*inputs.lines, *outputs.lines])
+
+
+def _shapes(program: Program) -> Report:
+    symbolic, graph = program.expand_symbolic(), program.graph
+    declared = {y.name: y for y in graph.outputs}
+    weights = [name for name in program.model.main_weights if name in graph.last_use]
+    names = [*weights, *(name for node in graph.nodes for name in node.outputs if name)]
+    return _listed(
+        "tensors", [*symbolic.inputs, *(symbolic.spec(declared.get(x, Declared(x))) for x in names)]
+    )
+
+
+def _weights(program: Program) -> Report:
+    data, lines = {}, []
+    for label, names in (("parameters", program.roles.params), ("buffers", program.roles.buffers)):
+        arrays = [program.types[name] for name in names]
+        counts = [math.prod(map(int, x.shape)) for x in arrays]
+        size = sum(count * x.dtype.itemsize for count, x in zip(counts, arrays, strict=True))
+        data[label] = {"tensors": len(names), "elements": sum(counts), "bytes": size}
+        if names or not lines:
+            lines += _section(label, [f"{sum(counts):,} in {len(names):,} tensors, {size / 1e6:,.1f} MB"])
+    return Report(data, lines)
+
+
+def _flops(program: Program, sizes: Mapping[str, int]) -> Report:
+    specs = [x for x in program.signature[0] if x.kind == "tensor" and x.shape and x.dtype is not None]
+    shapes = {x.name: samples.shape_at(x, sizes) for x in specs}
+    at = f" at {console.pairs(sizes)}" if sizes else ""
+    try:
+        flops = count_flops(replace(program, options=replace(program.options, input_shapes=shapes)))
+    except Error as error:
+        text = f"unknown: the model does not run{at}; choose other sizes with --dim. {error}"
+        return Report({"sizes": sizes, "flops": None}, _paragraph("FLOPs", text))
+    text = f"{'' if flops.is_complete else 'at least '}{flops.count:,} in products and convolutions{at}"
+    return Report({"sizes": sizes, "flops": vars(flops)}, _paragraph("FLOPs", text))
+
+
+def _operators(program: Program) -> Report:
+    nodes = program.graph.all_nodes()
+    used = dict(Counter(node.operator for node in nodes).most_common())
+    missing = dict(Counter(node.operator for node in nodes if not operator_of(node, {})).most_common())
+    lines = _paragraph("operators", f"{len(nodes):,} nodes: {console.pairs(used)}")
+    lines += _paragraph("unsupported", console.pairs(missing) or "none")
+    return Report({"nodes": len(nodes), "operators": used, "unsupported": missing}, lines)
+
+
+def _jit(args: argparse.Namespace, sizes: Mapping[str, int]) -> Report:
+    """Found by tracing, since only a trace shows which of the values that operators ask for they need."""
+    answer, reason = None, None
+    try:
+        model = arguments.load_model(args)
+        with console.progress("tracing"):
+            tracing.trace(model, sizes)
+        answer = True
+    except (DynamicShapeError, UnsupportedError) as error:
+        answer, reason = False, console.one_line(error)
+    except Error as error:
+        reason = console.one_line(error)
+    text = "yes" if answer else f"{'unknown' if answer is None else 'no'}: {reason}"
+    return Report({"jit": {"possible": answer, "reason": reason}}, _paragraph("jit", text))

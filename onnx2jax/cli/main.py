@@ -1,0 +1,81 @@
+"""Run, check and export ONNX models with JAX.
+
+examples:
+  onnx2jax inspect model.onnx
+  onnx2jax run model.onnx -i image.npy -o outputs.npz
+  onnx2jax check model.onnx --dim batch=4
+  onnx2jax bench --help
+
+The exit status is 0 for success, 1 for an error or a mismatch, and 2 for a malformed command.
+"""
+
+import argparse
+import inspect
+import os
+import sys
+import warnings
+from collections.abc import Sequence
+
+import jax
+
+from onnx2jax.cli import arguments, bench, check, console, export, inspection, run
+from onnx2jax.cli.console import Report
+from onnx2jax.core import Error
+
+# Each has `add_arguments` and `execute`, and its docstring is its help.
+_COMMANDS = {"inspect": inspection, "run": run, "check": check, "bench": bench, "export": export}
+
+_INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        report = _execute(args)
+        console.show(console.to_json(report.data).splitlines() if args.json else report.lines)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
+        return _PIPE_CLOSED
+    except (Error, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
+        console.note(f"onnx2jax: error: {console.one_line(error)}")
+        return 1
+    return 0 if report.succeeded else 1
+
+
+def _execute(args: argparse.Namespace) -> Report:
+    device = arguments.find_device(args.device)
+    with (
+        warnings.catch_warnings(),
+        jax.default_device(device),
+        jax.enable_x64(args.x64 or jax.enable_x64.value),
+    ):
+        warnings.showwarning = _show_warning
+        report: Report = _COMMANDS[args.command].execute(args)
+    return report
+
+
+def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
+    console.note(f"onnx2jax: warning: {console.one_line(message)}")
+
+
+def _parser() -> argparse.ArgumentParser:
+    raw = argparse.RawDescriptionHelpFormatter
+    summary, examples = _help_of(sys.modules[__name__])
+    parser = argparse.ArgumentParser("onnx2jax", description=summary, epilog=examples, formatter_class=raw)
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name, module in _COMMANDS.items():
+        summary, examples = _help_of(module)
+        usage = f"onnx2jax {name} MODEL [options]"
+        command = commands.add_parser(
+            name, help=summary, usage=usage, description=summary, epilog=examples, formatter_class=raw
+        )
+        arguments.add_model(command)
+        module.add_arguments(command)
+    return parser
+
+
+def _help_of(module: object) -> tuple[str, str]:
+    summary, _, rest = (inspect.getdoc(module) or "").partition("\n\n")
+    return summary, rest

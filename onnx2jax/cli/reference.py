@@ -1,0 +1,117 @@
+"""The engines that results are compared with, and the measure of a difference."""
+
+import importlib.util
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+
+from onnx2jax.cli.tensor_files import portable
+from onnx2jax.cli.timing import core_count
+from onnx2jax.core import Error
+from onnx2jax.core.dtypes import Array
+from onnx2jax.reader.files import parse
+
+TOLERANCE = 2e-4
+_SMALLEST_SCALE = 1e-6  # below this, an output is all rounding noise
+
+
+class EngineError(Error):
+    """The other engine cannot load or run the model."""
+
+
+@dataclass(frozen=True)
+class Engine:
+    name: str
+    outputs: Sequence[str]
+    call: Callable[[Mapping[str, object]], Sequence[object]]  # with nothing around it, for timing
+
+    def run(self, inputs: Mapping[str, object]) -> dict[str, object]:
+        with _blaming(self.name):
+            return dict(zip(self.outputs, self.call(inputs), strict=True))
+
+
+def has_onnxruntime() -> bool:
+    return importlib.util.find_spec("onnxruntime") is not None
+
+
+def reference_engine(path: Path, outputs: Sequence[str] | None = None) -> Engine:
+    """The most literal reading of the model that is installed."""
+    return onnxruntime(path, outputs, optimize=False) if has_onnxruntime() else _evaluator(path, outputs)
+
+
+def onnxruntime(
+    path: Path, outputs: Sequence[str] | None = None, *, optimize: bool = True, platform: str = "cpu"
+) -> Engine:
+    """On as many cores as JAX has. For the platform "gpu" it uses CUDA, if its build can."""
+    import onnxruntime as ort
+
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    options.intra_op_num_threads = core_count()
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
+    if not optimize:
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    wanted = [*(["CUDAExecutionProvider"] if platform == "gpu" else []), "CPUExecutionProvider"]
+    providers = [name for name in wanted if name in ort.get_available_providers()]
+    proto = _with_outputs(path, outputs)
+    with _blaming("ONNX Runtime"):
+        session = ort.InferenceSession(proto.SerializeToString(), options, providers=providers)
+    name = f"ONNX Runtime ({session.get_providers()[0].removesuffix('ExecutionProvider')})"
+    return Engine(name, [y.name for y in proto.graph.output], lambda inputs: session.run(None, inputs))
+
+
+def _evaluator(path: Path, outputs: Sequence[str] | None) -> Engine:
+    from onnx.reference import ReferenceEvaluator  # slow to import
+
+    name, proto = "the onnx reference evaluator", _with_outputs(path, outputs)
+    with _blaming(name):
+        onnx.load_external_data_for_model(proto, str(path.parent))
+        evaluator = ReferenceEvaluator(proto)
+    return Engine(name, evaluator.output_names, lambda inputs: list(evaluator.run(None, dict(inputs))))
+
+
+def _with_outputs(path: Path, outputs: Sequence[str] | None) -> onnx.ModelProto:
+    proto, _ = parse(path)
+    if outputs is not None:
+        declared = {y.name: y for y in proto.graph.output}
+        chosen = [declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs]
+        proto.graph.ClearField("output")
+        proto.graph.output.extend(chosen)
+    return proto
+
+
+@contextmanager
+def _blaming(engine: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # their errors have no other common base
+        raise EngineError(f"{engine} fails on this model: {error}") from None
+
+
+def difference(got: object, want: object) -> float:
+    """For floats, max|got - want| / max|want|. It is infinite wherever no tolerance could excuse it."""
+    if isinstance(got, Mapping) and isinstance(want, Mapping):
+        is_alike = got.keys() == want.keys()
+        return max((difference(got[key], want[key]) for key in want), default=0.0) if is_alike else math.inf
+    if isinstance(got, list) and isinstance(want, list):
+        return max(map(difference, got, want), default=0.0) if len(got) == len(want) else math.inf
+    if any(x is None or isinstance(x, Mapping | list) for x in (got, want)):
+        return 0.0 if got is want else math.inf
+    return _array_difference(portable(np.asarray(got)), portable(np.asarray(want)))
+
+
+def _array_difference(got: Array, want: Array) -> float:
+    if got.shape != want.shape or (got.dtype.kind in "fc") != (want.dtype.kind in "fc"):
+        return math.inf
+    if want.dtype.kind not in "fc":
+        return 0.0 if np.array_equal(got, want) else math.inf
+    finite = np.isfinite(want)
+    if not np.isfinite(got[finite]).all() or not np.array_equal(got[~finite], want[~finite], equal_nan=True):
+        return math.inf
+    exact = want[finite].astype(np.result_type(want, np.float64))
+    return float(np.abs(got[finite] - exact).max(initial=0) / np.abs(exact).max(initial=_SMALLEST_SCALE))

@@ -1,0 +1,68 @@
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from onnx import helper
+
+from onnx2jax.cli.main import _parser
+from tests.models import build, normal
+
+ROOT = Path(__file__).parents[2]
+COMMANDS = ["inspect", "run", "check", "bench", "export"]
+
+
+@pytest.mark.parametrize("command", ["", *COMMANDS])
+def test_the_examples_in_the_help_parse(cli, command):
+    outcome = cli(f"{command} --help")
+    examples = [x for x in outcome.out.splitlines() if x.startswith("  onnx2jax ") and "--help" not in x]
+    assert outcome.status == 0 and examples
+    for example in examples:
+        assert _parser().parse_args(shlex.split(example)[1:]).command in COMMANDS
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["", "walk m.onnx", "run", "export m.onnx", "bench m.onnx --rounds 0", "check m.onnx --tolerance nan"],
+)
+def test_a_malformed_command_exits_with_2(cli, line):
+    assert cli(line).status == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("inspect absent.onnx", "does not exist"),
+        ("run m.onnx --dim bach=2", '"batch"'),
+        ("run m.onnx --dim batch=-1", "NAME=SIZE"),
+        ("run m.onnx --device cpu:99", "no device"),
+        ("run m.onnx --device abacus", "no device"),
+        ("run m.onnx --tensor z", "unknown tensor"),
+        ("run m.onnx -o absent/y.npz", "No such file"),
+    ],
+)
+def test_an_error_is_one_line(cli, dense, line, message):
+    assert message in cli(line, dense).error
+
+
+@pytest.mark.parametrize(
+    "line", ["inspect --shapes", "inspect --json", "inspect --emit core", "run", "check"]
+)
+def test_names_cannot_drive_a_terminal(cli, line):
+    name = "\x1b[2J\x9b\u202e"
+    node = helper.make_node("Relu", [f"x{name}"], [f"y{name}"], name=name)
+    outcome = cli(f"{line} m.onnx", build([node], {f"x{name}": normal(2)}, outputs=f"y{name}"))
+    assert outcome.status == 0 and "[2J" in outcome.out
+    assert (outcome.out + outcome.err).replace("\n", "").isprintable()
+
+
+def test_a_warning_is_one_line(cli):
+    outcome = cli("run m.onnx", build("y = RandomNormalLike(x)", {"x": normal(2)}))
+    assert outcome.err.splitlines()[-1].startswith("onnx2jax: warning: the model draws random numbers")
+
+
+def test_python_dash_m(tmp_path):
+    command = [sys.executable, "-m", "onnx2jax", "inspect", str(tmp_path / "absent.onnx")]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 1 and "does not exist" in done.stderr and "Traceback" not in done.stderr
