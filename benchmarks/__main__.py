@@ -5,10 +5,10 @@ python -m benchmarks unet resnet50 --measures=latency --rounds=1    a quick look
 python -m benchmarks my.onnx --dim=batch=4 --device=gpu             your own model
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-import jax
 import numpy as np
 from absl import flags
 
@@ -46,29 +46,28 @@ def suite(names: Sequence[str], setting: Setting) -> Report:
 
 
 def _measure(name: str, measures: Sequence[str], setting: Setting, position: str) -> Result:
-    """One model's failure is recorded, and does not cost the others' results."""
-    result, stage = Result(name), "setup"
-    try:
+    """A model that is not known to be right gets no other figures."""
+    result = Result(name)
+    with _recording(result, "accuracy"):
         case = zoo.fetch(name, setting.zoo) if name in zoo.MODELS else _own_case(Path(name))
         subject = Subject(case, setting, _BATCH_FACTOR.value)
-        stage = "accuracy"
-        with console.progress(f"{position} {name}: {stage}"):
-            result.figures[stage] = accuracy(subject)
-    except _FAILURES as error:
-        result.failed[stage] = console.one_line(error)
-        return result
-    for measure in measures:
-        try:
-            with console.progress(f"{position} {name}: {measure}"):
-                result.figures[measure] = MEASURES[measure](subject)
-        except NotApplicable as reason:
-            result.skipped[measure] = console.one_line(reason)
-        except _FAILURES as error:
-            result.failed[measure] = console.one_line(error)
+        with console.progress(f"{position} {name}: accuracy"):
+            result.figures["accuracy"] = accuracy(subject)
+    for measure in () if result.failed else measures:
+        with _recording(result, measure), console.progress(f"{position} {name}: {measure}"):
+            result.figures[measure] = MEASURES[measure](subject)
     return result
 
 
-_FAILURES = (onnx2jax.Error, jax.errors.JaxRuntimeError)
+@contextmanager
+def _recording(result: Result, measure: str) -> Iterator[None]:
+    """A failure of any kind is part of the result, so that it does not cost a long run its other figures."""
+    try:
+        yield
+    except NotApplicable as reason:
+        result.skipped[measure] = console.one_line(reason)
+    except Exception as error:
+        result.failed[measure] = f"{type(error).__name__}: {console.one_line(error)}"
 
 
 def _own_case(path: Path) -> zoo.Case:

@@ -69,7 +69,7 @@ def draw(results: Sequence[Result], caption: str, path: Path) -> None:
 def _plot(axes: Axes, panel: Panel, results: Sequence[Result]) -> None:
     """Dots rather than bars, since a logarithmic axis has no zero."""
     rows = {i: x.figures[panel.measure] for i, x in enumerate(results) if panel.measure in x.figures}
-    shown = [1.0] if panel.parity else []
+    shown = [0.7, 1.4] if panel.parity else []
     for order, (label, value_of) in enumerate(panel.series.items()):
         points = {i: value for i, figures in rows.items() if (value := value_of(figures)) > 0}
         axes.scatter(list(points.values()), list(points), color=_COLORS[order], label=label, zorder=4 - order)
@@ -81,7 +81,9 @@ def _plot(axes: Axes, panel: Panel, results: Sequence[Result]) -> None:
         axes.axvline(1, color="black", linewidth=0.8)
     if len(panel.series) > 1:
         axes.legend(loc="upper center", bbox_to_anchor=(0.5, 0), borderaxespad=2.4, ncols=2, fontsize=8)
-    low, high = min(shown, default=1) / 1.6, max(shown, default=1) * 1.6
+    least, most = min(shown, default=1), max(shown, default=1)
+    margin = max(1.6, (most / least) ** 0.12)
+    low, high = least / margin, most * margin
     axes.set(xscale="log", xlim=(low, high))
     axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high / low < 100 else (1,)))
     axes.xaxis.set_major_formatter("{x:g}")

@@ -94,7 +94,7 @@ def operators(names: Sequence[str], setting: Setting) -> Report:
     found = {}
     for i, shape in enumerate(shapes, start=1):
         with progress(f"[{i}/{len(shapes)}] {shape}"):
-            found[str(shape)] = _time(shape, setting)
+            found[str(shape)] = time_strategies(shape, setting)
     strategies = list(dict.fromkeys(name for _, times in found.values() for name in times if name != _PEER))
     rows = [["convolution", *strategies, "ONNX Runtime", "chosen/best", "chosen/ONNX Runtime"]]
     for name, (picked, times) in found.items():
@@ -106,7 +106,7 @@ def operators(names: Sequence[str], setting: Setting) -> Report:
     return Report({"convolutions": data}, table(rows))
 
 
-def _time(shape: Convolution, setting: Setting) -> tuple[str, dict[str, float]]:
+def time_strategies(shape: Convolution, setting: Setting) -> tuple[str, dict[str, float]]:
     """The strategy that the compiler chooses on CPU, and each contender's seconds."""
     rng, op = np.random.default_rng(0), shape.op
     image = normal(rng, shape.batch, *shape.space, shape.inputs)

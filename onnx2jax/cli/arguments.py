@@ -1,7 +1,7 @@
 """The arguments that commands share, and the model and inputs that they describe."""
 
 import argparse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -71,12 +71,25 @@ def load_model(args: argparse.Namespace, outputs: Sequence[str] | None = None) -
         )
 
 
-def parse_dims(texts: Sequence[str]) -> dict[str, int]:
-    parts = [text.rpartition("=") for text in texts]
-    for text, (name, _, size) in zip(texts, parts, strict=True):
-        if not name or not size.isdecimal():
+def assignments(dims: Sequence[str]) -> dict[str, str]:
+    """From each NAME=SIZE of `--dim`."""
+    parts = [text.rpartition("=") for text in dims]
+    for text, (name, _, size) in zip(dims, parts, strict=True):
+        if not name or not size:
             raise InputError(f'--dim takes NAME=SIZE, such as batch=4, not "{text}"')
-    return {name: int(size) for name, _, size in parts}
+    return {name: size for name, _, size in parts}
+
+
+def sizes_for(
+    specs: Sequence[TensorSpec], dims: Sequence[str], given: Mapping[str, object]
+) -> dict[str, int]:
+    """A size for every free axis: from `--dim`, or the `given` inputs, or else a default."""
+    stated = assignments(dims)
+    for name, size in stated.items():
+        if not size.isdecimal():
+            raise InputError(f'--dim takes NAME=SIZE with a whole number, not "{name}={size}"')
+    whole = {name: int(size) for name, size in stated.items()}
+    return samples.all_sizes(specs, samples.known_sizes(specs, whole, given))
 
 
 def gather_inputs(
@@ -84,7 +97,7 @@ def gather_inputs(
 ) -> dict[str, object]:
     """Those in the `sources`, and generated ones for the rest, in the types that the model declares."""
     inputs = read_inputs(sources, specs)
-    sizes = samples.all_sizes(specs, samples.known_sizes(specs, parse_dims(dims), inputs))
+    sizes = sizes_for(specs, dims, inputs)
     for spec in specs:
         if isinstance(array := inputs.get(spec.name), np.ndarray) and spec.dtype is not None:
             array = array.astype(object) if array.dtype.kind in "SU" else array

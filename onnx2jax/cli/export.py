@@ -3,6 +3,7 @@
 examples:
   onnx2jax export model.onnx -o model.jax --platform cpu --platform cuda
   onnx2jax export model.onnx -o model.mlir --dim batch=1 --weights weights.npz
+  onnx2jax export model.onnx -o model.jax --dim 'height=32*h' --dim 'width=32*w'
 
 An axis that --dim does not fix stays symbolic. The hardware need not be present. To run it:
   jax.export.deserialize(bytearray(Path("model.jax").read_bytes())).call(*inputs)
@@ -10,8 +11,9 @@ An axis that --dim does not fix stays symbolic. The hardware need not be present
 
 import argparse
 import importlib.util
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 import jax
 import numpy as np
@@ -19,9 +21,12 @@ import numpy as np
 from onnx2jax.cli import arguments, console, samples, tracing
 from onnx2jax.cli.console import Report
 from onnx2jax.cli.tensor_files import key_of, portable, write_arrays
-from onnx2jax.core import Error
+from onnx2jax.core import Error, InputError
 from onnx2jax.core.dtypes import Array
 from onnx2jax.model import Model, Params
+from onnx2jax.runtime.program import check_names
+
+_RESERVED = ("_", "min", "max", "mod", "floordiv")  # in JAX's symbolic shapes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +43,7 @@ def execute(args: argparse.Namespace) -> Report:
     if form == "jax" and importlib.util.find_spec("flatbuffers") is None:
         raise Error("JAX serializes with flatbuffers: pip install flatbuffers, or pass --format stablehlo")
     model = arguments.load_model(args)
-    sizes = _with_symbols(model, samples.known_sizes(model.inputs, arguments.parse_dims(args.dim), {}))
+    sizes = _symbolic_sizes(model, arguments.assignments(args.dim))
     with console.progress("exporting"):
         exported = _export(model, sizes, args)
         content = exported.serialize() if form == "jax" else exported.mlir_module().encode()
@@ -55,13 +60,17 @@ def execute(args: argparse.Namespace) -> Report:
     )
 
 
-def _with_symbols(model: Model, known: Mapping[str, int]) -> dict[str, int]:
-    """JAX's symbols for the sizes that are not `known`. A name that JAX cannot parse is replaced."""
-    free = list(dict.fromkeys(x for _, _, x in samples.free_axes(model.inputs) if x not in known))
-    reserved = ("_", "min", "max", "mod", "floordiv")
-    are_usable = all(x.isascii() and x.isidentifier() and x not in reserved for x in free)
-    names = free if are_usable else [f"size{i}" for i in range(len(free))]
-    return {**known, **dict(zip(free, jax.export.symbolic_shape(", ".join(names)), strict=True))}
+def _symbolic_sizes(model: Model, stated: Mapping[str, str]) -> dict[str, int]:
+    """JAX's size for each free axis. Names that JAX cannot parse are replaced."""
+    free = list(dict.fromkeys(symbol for _, _, symbol in samples.free_axes(model.inputs)))
+    check_names("the inputs have no free axis", stated, free)
+    are_usable = all(x.isascii() and x.isidentifier() and x not in _RESERVED for x in free if x not in stated)
+    texts = [stated.get(x, x if are_usable else f"size{i}") for i, x in enumerate(free)]
+    try:
+        sizes = cast(Sequence[int], jax.export.symbolic_shape(", ".join(texts)))  # they stand in for ints
+        return dict(zip(free, sizes, strict=True))
+    except ValueError as error:
+        raise InputError(f"--dim takes a size or an expression such as 32*h: {error}") from None
 
 
 def _stored(model: Model) -> dict[str, Array]:

@@ -44,20 +44,16 @@ def execute(args: argparse.Namespace) -> Report:
     with console.progress(f"reading {args.model}"):
         options = Options(outputs=checked_outputs(args.tensor))
         program = Program.create(*read_model(args.model), options, None, runnable=False)
-        sizes = _sizes(program.signature[0], args)
+        sizes = arguments.sizes_for(program.signature[0], args.dim, {})
     parts = [_signature(program), _weights(program), _flops(program, sizes), _operators(program)]
     parts += [_jit(args, sizes), *([_shapes(program)] if args.shapes else [])]
     data = {key: value for part in parts for key, value in part.data.items()}
     return Report(data, [line for part in parts for line in part.lines])
 
 
-def _sizes(inputs: Sequence[TensorSpec], args: argparse.Namespace) -> dict[str, int]:
-    return samples.all_sizes(inputs, samples.known_sizes(inputs, arguments.parse_dims(args.dim), {}))
-
-
 def _emitted(args: argparse.Namespace) -> Report:
     model = arguments.load_model(args)
-    sizes = _sizes(model.inputs, args)
+    sizes = arguments.sizes_for(model.inputs, args.dim, {})
     with console.progress(f"tracing{f' with {console.pairs(sizes)}' if sizes else ''}"):
         text = EMITTERS[args.emit](model, sizes)
     return Report({"sizes": sizes, args.emit: text}, text.rstrip().split("\n"))
@@ -98,14 +94,15 @@ def _shapes(program: Program) -> Report:
 
 
 def _weights(program: Program) -> Report:
-    data, lines = {}, []
+    data: dict[str, object] = {}
+    lines: list[str] = []
     for label, names in (("parameters", program.roles.params), ("buffers", program.roles.buffers)):
         arrays = [program.types[name] for name in names]
         counts = [math.prod(map(int, x.shape)) for x in arrays]
         size = sum(count * x.dtype.itemsize for count, x in zip(counts, arrays, strict=True))
         data[label] = {"tensors": len(names), "elements": sum(counts), "bytes": size}
         if names or not lines:
-            lines += _section(label, [f"{sum(counts):,} in {len(names):,} tensors, {size / 1e6:,.1f} MB"])
+            lines += _section(label, [f"{sum(counts):,} ({size / 1e6:,.1f} MB)"])
     return Report(data, lines)
 
 
@@ -118,7 +115,8 @@ def _flops(program: Program, sizes: Mapping[str, int]) -> Report:
     except Error as error:
         text = f"unknown: the model does not run{at}; choose other sizes with --dim. {error}"
         return Report({"sizes": sizes, "flops": None}, _paragraph("FLOPs", text))
-    text = f"{'' if flops.is_complete else 'at least '}{flops.count:,} in products and convolutions{at}"
+    text = f"{flops.count:,} in products and convolutions{at}"
+    text += "" if flops.is_complete else ", besides work that only a call can count"
     return Report({"sizes": sizes, "flops": vars(flops)}, _paragraph("FLOPs", text))
 
 
@@ -143,5 +141,6 @@ def _jit(args: argparse.Namespace, sizes: Mapping[str, int]) -> Report:
         answer, reason = False, console.one_line(error)
     except Error as error:
         reason = console.one_line(error)
-    text = "yes" if answer else f"{'unknown' if answer is None else 'no'}: {reason}"
+    verdict = f"{'unknown' if answer is None else 'no'}{' at these sizes' if sizes else ''}"
+    text = "yes" if answer else f"{verdict}: {reason}"
     return Report({"jit": {"possible": answer, "reason": reason}}, _paragraph("jit", text))

@@ -6,7 +6,7 @@ examples:
   onnx2jax check model.onnx --dim batch=4
   onnx2jax bench --help
 
-The exit status is 0 for success, 1 for an error or a mismatch, and 2 for a malformed command.
+exit status: 0 success, 1 an error or a mismatch, 2 a malformed command
 """
 
 import argparse

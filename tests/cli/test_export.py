@@ -20,6 +20,13 @@ def test_free_axes_stay_symbolic(cli, dense, symbol):
         assert_close(artifact().call(x), onnxruntime(dense, {"x": x})[0])
 
 
+def test_an_axis_can_be_an_expression(cli):
+    model = build("y = MaxPool<kernel_shape=[2], strides=[2]>(x)", {"x": (x := normal(1, 2, 6))})
+    assert "--dim takes" in cli("export m.onnx -o m.jax --dim x2=2*", model).error
+    assert cli("export m.onnx -o m.jax --dim x2=2*n --json").json["outputs"] == ["float32[x0,x1,n]"]
+    assert_close(artifact().call(x), onnxruntime(model, {"x": x})[0])
+
+
 def test_weights_apart(cli, dense):
     dense.graph.initializer[0].name = dense.graph.node[0].input[1] = "/layer/w"
     data = cli("export m.onnx -o m.jax --weights w.npz --dim batch=2 --json", dense).json

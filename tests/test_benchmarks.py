@@ -1,0 +1,34 @@
+"""The benchmarks still run and still refuse a wrong result. No time is asserted."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import onnx
+
+from benchmarks import operators
+from benchmarks.harness import Setting
+from onnx2jax.cli.timing import Schedule
+from tests.models import build, normal
+
+
+def test_the_suite_on_a_right_model_and_a_wrong_one(tmp_path):
+    bodies = {tmp_path / "right.onnx": "y = Mul(x, w)", tmp_path / "wrong.onnx": "y = RandomNormalLike(x)"}
+    for path, body in bodies.items():
+        onnx.save(build(body, {"x": normal(2, 3)}, {"w": normal(3)}), path)
+    flags = ["--rounds=1", "--seconds=0", "--dim=x0=2", "--dim=x1=3", f"--json={tmp_path / 'out.json'}"]
+    command = [sys.executable, "-m", "benchmarks", *bodies, *flags]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 1 and "FAILED" in done.stdout, done.stderr
+    right, wrong = json.loads((tmp_path / "out.json").read_text())["models"]
+    assert list(right["figures"]) == ["accuracy", "latency", "throughput", "training", "startup"]
+    assert (right["figures"]["throughput"]["batch"], right["figures"]["startup"]["weight_bytes"]) == (16, 12)
+    assert not wrong["figures"] and "a wrong result" in wrong["failed"]["accuracy"]
+
+
+def test_each_strategy_is_checked_and_timed(tmp_path):
+    setting = Setting(jax.devices()[0], "highest", Schedule(1, 0), tmp_path)
+    chosen, seconds = operators.time_strategies(operators.Convolution((8, 6), 2, 4, 3), setting)
+    assert {chosen, "direct", "im2col", "winograd", "onnxruntime"} <= seconds.keys()
