@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 
 .DEFAULT_GOAL := help
+.NOTPARALLEL:  # two pips must not share an environment
 .PHONY: help demo test lint fuzz bench notebooks clean
 
 help: ## list these targets
