@@ -6,18 +6,22 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.custom_derivatives import SymbolicZero
 
 from onnx2jax import core
 from onnx2jax.lowering import types
 from onnx2jax.lowering.context import Context, Lowered, evaluate, lower
+from onnx2jax.lowering.sharding import varying_like
 
 Arrays = list[jax.Array]
 
 
 @lower.register
 def _cond(op: core.Cond, context: Context, predicate: jax.Array, *outer: jax.Array) -> Lowered:
-    branches = (partial(evaluate, graph, context) for graph in (op.if_true, op.if_false))
-    results: Arrays = lax.cond(predicate, *branches, outer)
+    def branch(graph: core.Graph, outer: Sequence[jax.Array]) -> Arrays:
+        return varying_like(evaluate(graph, context, outer), (predicate, *outer))
+
+    results: Arrays = lax.cond(predicate, partial(branch, op.if_true), partial(branch, op.if_false), outer)
     return results
 
 
@@ -26,9 +30,9 @@ def _while(op: core.While, context: Context, *operands: jax.Array) -> Lowered:
     count = len(op.body.outputs)
 
     def step(state: Arrays) -> Arrays:
-        return evaluate(op.body, context, [*state, *operands[count:]])
+        return varying_like(evaluate(op.body, context, [*state, *operands[count:]]), state)
 
-    return lax.while_loop(lambda state: state[0], step, list(operands[:count]))
+    return lax.while_loop(lambda state: state[0], step, varying_like(operands[:count], operands))
 
 
 @lower.register
@@ -37,10 +41,16 @@ def _scan(op: core.Scan, context: Context, *operands: jax.Array) -> Lowered:
 
     def step(state: Arrays, slices: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
         results = evaluate(op.body, context, [*state, *slices, *operands[end:]])
-        return results[: op.carries], results[op.carries :]
+        return varying_like(results[: op.carries], state), results[op.carries :]
 
-    state, xs = list(operands[: op.carries]), operands[op.carries : end]
-    state, stacked = lax.scan(step, state, xs, context.size(op.length), op.reverse)
+    state, xs = varying_like(operands[: op.carries], operands), operands[op.carries : end]
+    state, stacked = lax.scan(
+        jax.checkpoint(step, prevent_cse=False) if op.recompute else step,
+        state,
+        xs,
+        context.size(op.length),
+        op.reverse,
+    )
     return [*state, *stacked]
 
 
@@ -51,6 +61,30 @@ def _grad(op: core.Grad, context: Context, *operands: jax.Array) -> Lowered:
 
     results: Sequence[jax.Array] = jax.grad(total)(operands[: op.count])
     return results
+
+
+@lower.register
+def _bilinear(op: core.Bilinear, context: Context, y: jax.Array, a: jax.Array, b: jax.Array) -> Lowered:
+    """The tangent is the transpose of each gradient, so forward mode works, and reverse mode undoes it."""
+
+    @jax.custom_jvp
+    def product(y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
+        return y
+
+    def tangent(gradient: core.Graph, y: jax.Array, other: jax.Array, change: jax.Array) -> jax.Array:
+        result: jax.Array = jax.linear_transpose(lambda g: evaluate(gradient, context, [g, other])[0], y)(
+            change
+        )[0]
+        return result
+
+    @partial(product.defjvp, symbolic_zeros=True)
+    def _(primals: Sequence[jax.Array], changes: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+        y, a, b = primals
+        sides = ((op.by_first, b, changes[1]), (op.by_second, a, changes[2]))
+        terms = [tangent(graph, y, other, d) for graph, other, d in sides if not isinstance(d, SymbolicZero)]
+        return product(y, a, b), sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
+
+    return product(lax.stop_gradient(y), a, b)
 
 
 @lower.register

@@ -90,7 +90,7 @@ from onnx2jax.core.errors import (
     Undecided,
     UnsupportedError,
 )
-from onnx2jax.core.escape import Barrier, Custom, Host, host, runs_on_host
+from onnx2jax.core.escape import Barrier, Bilinear, Custom, Host, host, runs_on_host
 from onnx2jax.core.graph import (
     MAX_FOLDED_SIZE,
     Constant,
@@ -182,8 +182,10 @@ from onnx2jax.core.reduction import (
 from onnx2jax.core.scope import (
     Resolver,
     Scope,
+    assume,
     current_scope,
     fold_in,
+    noting,
     random,
     read,
     read_dims,
@@ -202,7 +204,7 @@ __all__ = [
     "OBJECT",
     "ArgReduce",
     "Axes",
-    "Barrier",
+    "Barrier", "Bilinear",
     "Binary",
     "BinaryName",
     "Bitcast",
@@ -283,6 +285,7 @@ __all__ = [
     "argmax",
     "argmin",
     "argsort",
+    "assume",
     "at_most",
     "binary",
     "bitcast",
@@ -346,6 +349,7 @@ __all__ = [
     "normalize_axes",
     "normalize_axis",
     "not_equal",
+    "noting",
     "one_hot",
     "pad",
     "pad_axis",

@@ -76,6 +76,7 @@ class Scan(Op):
     carries: int
     scanned: int
     reverse: bool = False
+    recompute: bool = False  # whether reverse mode redoes each step rather than store its values
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         state = operands[: self.carries]
@@ -143,7 +144,9 @@ def join_branches(
     predicate: Value, if_true: Sequence[Value], if_false: Sequence[Value], start: int
 ) -> tuple[Value, ...]:
     """A Cond of the values made since the serial `start`."""
-    captures = _captures([*if_true, *if_false], lambda node: node.serial > start and node.varies)
+    captures = _captures(
+        [*if_true, *if_false], lambda node: node.serial > start and node.varies and bool(node.inputs)
+    )
     op = Cond(Graph(captures, tuple(if_true)), Graph(captures, tuple(if_false)))
     return apply_many(op, reshape(predicate, ()), *captures)
 
@@ -161,14 +164,19 @@ def while_loop(body: Body, state: Sequence[Value]) -> tuple[Value, ...]:
 
 
 def scan(
-    body: Body, state: Sequence[Value], xs: Sequence[Value], length: Size, reverse: bool = False
+    body: Body,
+    state: Sequence[Value],
+    xs: Sequence[Value],
+    length: Size,
+    reverse: bool = False,
+    recompute: bool = False,
 ) -> tuple[Value, ...]:
     """See Scan. `body(*state, *slices)` returns `[*next_state, *output_slices]`."""
     parameters = [parameter(x.type) for x in state] + [
         parameter(TensorType(x.dtype, x.shape[1:])) for x in xs
     ]
     graph = close_body(parameters, body(*parameters))
-    op = Scan(graph, length, len(state), len(xs), reverse)
+    op = Scan(graph, length, len(state), len(xs), reverse, recompute)
     return apply_many(op, *state, *xs, *graph.inputs[len(parameters) :])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from onnx2jax.core.dtypes import STRING, Array
-from onnx2jax.core.graph import Node, Op, TensorType, Value, apply_many
+from onnx2jax.core.graph import Graph, Node, Op, TensorType, Value, apply_many
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,20 @@ class Custom(Op):
 @dataclass(frozen=True)
 class Barrier(Op):
     """The identity, but XLA must store the tensor rather than recompute it inside each user."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+
+@dataclass(frozen=True)
+class Bilinear(Op):
+    """The first operand, which is linear in each of the other two, with its gradients spelled out.
+
+    `by_first` maps the result's gradient and the second factor to the first factor's gradient.
+    """
+
+    by_first: Graph
+    by_second: Graph
 
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0]

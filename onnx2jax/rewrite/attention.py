@@ -23,6 +23,7 @@ class _Chain:
     first: Node
     middle: list[Node]
     last: Node
+    batch_rank: int
 
 
 def block_attention(graph: Graph) -> Rule:
@@ -37,29 +38,26 @@ def block_attention(graph: Graph) -> Rule:
 
 
 def _chain_at(graph: Graph, first: Node) -> _Chain | None:
-    scores = first.outputs[0]
-    if not isinstance(first.op, Dot) or not core.is_static(scores.shape) or scores.size < _WORTHWHILE:
+    value = first.outputs[0]
+    batch = _batch_rank(first)
+    if batch is None or not core.is_static(value.shape) or value.size < _WORTHWHILE:
         return None
-    batch = tuple(range(len(first.op.batch[0])))
-    if first.op.batch != (batch, batch) or first.inputs[1].rank != len(batch) + 2:
-        return None
-    if first.op.contract[0] != (first.inputs[0].rank - 1,) or scores.rank < len(batch) + 2:
-        return None
-    middle, value = [], scores
-    while (user := only_user(graph, value)) is not None:
-        if isinstance(user.op, Dot):
-            fits = user.op.batch == first.op.batch and user.op.contract[0] == (scores.rank - 1,)
-            weighs = any(isinstance(node.op, core.Softmax) for node in middle) and user.inputs[0] is value
-            return (
-                _Chain(first, middle, user)
-                if fits and weighs and user.inputs[1].rank == len(batch) + 2
-                else None
-            )
-        if not (isinstance(user.op, core.Elementwise) or user.op == core.Softmax(scores.rank - 1)):
-            return None
+    softmax, middle = core.Softmax(value.rank - 1), []
+    while (user := only_user(graph, value)) and (isinstance(user.op, core.Elementwise) or user.op == softmax):
         middle.append(user)
         value = user.outputs[0]
-    return None
+    if user is None or _batch_rank(user) != batch or user.inputs[0] is not value:
+        return None
+    return _Chain(first, middle, user, batch) if any(node.op == softmax for node in middle) else None
+
+
+def _batch_rank(node: Node) -> int | None:
+    """For a product of [*batch, *rows, k] with a matrix for each batch element, the number of batch axes."""
+    if not isinstance(node.op, Dot):
+        return None
+    (left, right), batch = node.inputs, tuple(range(len(node.op.batch[0])))
+    fits = node.op.batch == (batch, batch) and node.op.contract[0] == (left.rank - 1,)
+    return len(batch) if fits and left.rank >= right.rank == len(batch) + 2 else None
 
 
 def _block_sizes(rows: Sequence[int], keys: int) -> list[int]:
@@ -79,8 +77,6 @@ def _blocked(chain: _Chain, new: dict[Value, Value]) -> Value:
     *rows, keys = core.static(chain.first.outputs[0].shape)
     sizes = _block_sizes(rows, keys)
     counts = [-(-whole // size) for whole, size in zip(rows, sizes, strict=True)]
-    assert isinstance(chain.first.op, Dot)
-    batch = len(chain.first.op.batch[0])
 
     def body(index: Value) -> list[Value]:
         # The last block of an axis is moved back to fit, as DynamicSlice does by itself.
@@ -101,7 +97,7 @@ def _blocked(chain: _Chain, new: dict[Value, Value]) -> Value:
             return x
 
         def product(node: Node, left: Value) -> Value:
-            return core.apply(node.op, left, block(new[node.inputs[1]], range(batch)))
+            return core.apply(node.op, left, block(new[node.inputs[1]], range(chain.batch_rank)))
 
         everything = range(len(rows))
         old, value = (
@@ -116,7 +112,7 @@ def _blocked(chain: _Chain, new: dict[Value, Value]) -> Value:
         return [product(chain.last, value)]
 
     total = core.product(counts)
-    (blocks,) = core.scan(body, [], [core.iota(total, core.dtypes.INT32)], total)
+    (blocks,) = core.scan(body, [], [core.iota(total, core.dtypes.INT32)], total, recompute=True)
     return _assembled(core.reshape(blocks, (*counts, *blocks.shape[1:])), rows)
 
 

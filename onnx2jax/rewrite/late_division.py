@@ -25,7 +25,7 @@ def divide_late(graph: Graph) -> Rule:
         if core.at_most(weights.shape[-1], result.shape[-1]) is not False:
             return None
         (scores,) = weights.node.inputs
-        powers = core.exp(scores - core.stop_gradient(core.reduce_max(scores, -1, keepdims=True)))
+        powers = core.exp(core.binary("sub_peak", scores, core.reduce_max(scores, -1, keepdims=True)))
         return core.apply(op, powers, values) / core.reduce_sum(powers, -1, keepdims=True)
 
     return rule

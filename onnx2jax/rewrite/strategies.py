@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Graph, Node, Shape, Size, Value, dtypes
+from onnx2jax.rewrite.conv_gradients import with_fast_gradients
 from onnx2jax.rewrite.conv_products import im2col, patches
 from onnx2jax.rewrite.conv_transpose import by_phases
 from onnx2jax.rewrite.depthwise import depthwise
@@ -80,9 +81,19 @@ def _is_rounded(x: Value) -> bool:
     return isinstance(x.op, core.Convert) and dtypes.is_integer(x.node.inputs[0].dtype)
 
 
-def convolve(op: Conv, x: Value, kernel: Value) -> Value:
+def _by_strategy(op: Conv, x: Value, kernel: Value) -> Value:
     shape = op.infer(x.type, kernel.type).shape
     return (direct if 0 in shape else choose(op, x, kernel, shape))(op, x, kernel, shape)
+
+
+def convolve(op: Conv, x: Value, kernel: Value) -> Value:
+    """The forms that are matrix products have fast gradients already."""
+    y = _by_strategy(op, x, kernel)
+    if not core.is_static(x.shape + kernel.shape) or not y.size or not x.node.varies or x.dtype.itemsize < 4:
+        return y
+    strategy = choose(op, x, kernel, y.shape)
+    is_plain = op.groups == 1 if strategy is direct else strategy is depthwise and op.groups == y.shape[-1]
+    return with_fast_gradients(op, x, kernel, y, _by_strategy) if is_plain and dtypes.is_float(x.dtype) else y
 
 
 def cpu_strategies(graph: Graph) -> Rule:

@@ -56,9 +56,11 @@ def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequ
             return core.cond(operands[0], body(if_true, 0), body(if_false, 0))
         case core.While(graph):
             return core.while_loop(body(graph, len(graph.outputs)), operands[: len(graph.outputs)])
-        case core.Scan(graph, length, carries, scanned, reverse):
+        case core.Scan(graph, length, carries, scanned, reverse, recompute):
             own = carries + scanned
-            return core.scan(body(graph, own), operands[:carries], operands[carries:own], length, reverse)
+            return core.scan(
+                body(graph, own), operands[:carries], operands[carries:own], length, reverse, recompute
+            )
         case core.Grad(graph, count):
             return core.grad(body(graph, count), operands[:count])
     if all(new is old for new, old in zip(operands, node.inputs, strict=True)):

@@ -33,8 +33,7 @@ def prepared_values(graph: Graph) -> list[Prepared]:
     stored: dict[Value, int] = {}  # elements in the weights and constants beneath
     for node in graph.nodes:
         if _can_prepare(node) and all(x in known for x in node.inputs):
-            size = sum(int(y.size) for y in node.outputs)
-            beneath = max((stored[x] for x in node.inputs), default=size)
+            beneath = max((stored[x] for x in node.inputs), default=int(node.outputs[0].size))
             own = [node.op.name] if isinstance(node.op, core.Weight) else []
             weights = frozenset(own).union(*(known[x].weights for x in node.inputs))
             for i, y in enumerate(node.outputs):
