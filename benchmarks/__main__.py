@@ -26,8 +26,8 @@ _BATCH_FACTOR = flags.DEFINE_integer(
     "batch_factor", 8, "How much larger throughput's batch is.", lower_bound=1
 )
 _CHART = flags.DEFINE_string("chart", None, "A .png, .svg or .pdf file for a chart.")
-_INPUT = flags.DEFINE_multi_string("input", [], "Inputs of your own model, as for `onnx2jax run`.")
-_DIM = flags.DEFINE_multi_string("dim", [], "NAME=SIZE, for the generated inputs of your own model.")
+_INPUT = flags.DEFINE_multi_string("input", [], "Inputs of your own model, as for `onnx2jax run`")
+_DIM = flags.DEFINE_multi_string("dim", [], "NAME=SIZE, for the generated inputs of your own model")
 _TOLERANCE = flags.DEFINE_float("tolerance", TOLERANCE, "For your own model, relative to the largest output.")
 
 

@@ -9,7 +9,7 @@ import jax
 from absl import app, flags, logging
 
 import onnx2jax
-from benchmarks import zoo
+from benchmarks.zoo import DEFAULT_FOLDER, Case
 from onnx2jax.cli import console, reference, timing
 from onnx2jax.cli.arguments import find_device
 from onnx2jax.cli.console import Report
@@ -19,7 +19,7 @@ _DEVICE = flags.DEFINE_string("device", None, "cpu, gpu or tpu, with :N for one 
 _PRECISION = flags.DEFINE_enum("precision", "highest", ["highest", "high", "default"], "Of float32 products.")
 _ROUNDS = flags.DEFINE_integer("rounds", Schedule.rounds, "Alternating rounds.", lower_bound=1)
 _SECONDS = flags.DEFINE_float("seconds", Schedule.seconds, "For each contender in a round.", lower_bound=0)
-_ZOO = flags.DEFINE_string("zoo", zoo.DEFAULT_FOLDER, "Where built models are kept.")
+_ZOO = flags.DEFINE_string("zoo", DEFAULT_FOLDER, "Where built models are kept.")
 _JSON = flags.DEFINE_string("json", None, "A file for the results.")
 
 
@@ -30,7 +30,7 @@ class Setting:
     schedule: Schedule
     zoo: Path
 
-    def load(self, case: zoo.Case, optimize: bool = True) -> onnx2jax.Model:
+    def load(self, case: Case, optimize: bool = True) -> onnx2jax.Model:
         return onnx2jax.load(case.path, precision=self.precision, optimize=optimize)
 
     def onnxruntime(self, path: Path) -> reference.Engine:

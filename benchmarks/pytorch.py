@@ -53,7 +53,7 @@ def _steps(name: str, setting: Setting) -> Steps:
     model, network = setting.load(case), NETWORKS[name]().to(device)
     tensors = [torch.from_numpy(x).to(device) for x in case.inputs.values()]
     want = _numpy(network(*tensors))
-    harness.verified(model(**case.inputs), want)
+    harness.verified(list(model.run(case.inputs).values()), [want])
     weighting = normal(np.random.default_rng(0), *want.shape)
     torch_weighting = torch.from_numpy(weighting).to(device)
 
@@ -82,7 +82,7 @@ def _torch_device(setting: Setting) -> torch.device:
 
 
 def _numpy(tensor: torch.Tensor) -> Array:
-    return tensor.detach().cpu().numpy()
+    return np.asarray(tensor.detach().cpu())
 
 
 def _gradients(steps: Steps) -> dict[str, float]:

@@ -1,5 +1,6 @@
 """ONNX files that others have published, and what ONNX Runtime's tools make of one of them."""
 
+import logging
 import shutil
 import subprocess
 import sys
@@ -58,6 +59,7 @@ def minilm_int4(path: Path, rng: Generator) -> list[Feeds]:
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 
     sets = minilm(path, rng)
+    logging.getLogger(MatMulNBitsQuantizer.__module__).setLevel(logging.WARNING)  # or a line per node
     quantizer = MatMulNBitsQuantizer(onnx.load(path), block_size=32, is_symmetric=False)
     quantizer.process()
     quantizer.model.save_model_to_file(str(path))

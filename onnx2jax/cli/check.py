@@ -16,6 +16,7 @@ from dataclasses import replace
 from onnx2jax.cli import arguments, console
 from onnx2jax.cli.console import Report
 from onnx2jax.cli.reference import TOLERANCE, difference, reference_engine
+from onnx2jax.core import Error
 from onnx2jax.reader import Declared, OnnxNode, pruned, read_model
 from onnx2jax.reader.files import parse
 
@@ -39,13 +40,8 @@ def execute(args: argparse.Namespace) -> Report:
     wrong = [name for name, error in errors.items() if error > args.tolerance]
     rows = [[name, "DIFFERS" if name in wrong else "matches", _worded(x)] for name, x in errors.items()]
     verdict = f"{len(errors) - len(wrong)} of {len(errors)} outputs match {engine.name} to {args.tolerance:g}"
-    lines, first = [*console.table(rows, left=3), verdict], None
-    if wrong and (found := _first_difference(args, inputs, wrong)):
-        node, tensor, error = found
-        first = {"node": node.name, "operator": node.operator, "tensor": tensor, "error": error}
-        lines.append(f'the first to differ is {node}, in "{tensor}": {_worded(error)}')
-    elif wrong:
-        lines.append("no node differs when each result is kept, so suspect a rewrite: try --no-optimize")
+    first, finding = _search(args, inputs, wrong) if wrong else (None, "")
+    lines = [*console.table(rows, left=3), verdict, *([finding] if wrong else [])]
     data = {
         "matches": not wrong,
         "reference": engine.name,
@@ -64,15 +60,28 @@ def _worded(error: float) -> str:
     return f"error {error:.1e}" if math.isfinite(error) else "another shape, integer, string, NaN or infinity"
 
 
+def _search(
+    args: argparse.Namespace, inputs: Mapping[str, object], wrong: Sequence[str]
+) -> tuple[dict[str, object] | None, str]:
+    """The first node that differs, as data and in words."""
+    try:
+        found = _first_difference(args, inputs, wrong)
+    except Error as failure:
+        return None, f"the inner tensors cannot be compared: {console.one_line(failure)}"
+    if found is None:
+        return None, "no node differs when each result is kept, so suspect a rewrite: try --no-optimize"
+    node, tensor, error = found
+    data = {"node": node.name, "operator": node.operator, "tensor": tensor, "error": error}
+    return data, f'the first to differ is {node}, in "{tensor}": {_worded(error)}'
+
+
 def _first_difference(
     args: argparse.Namespace, inputs: Mapping[str, object], wrong: Sequence[str]
 ) -> tuple[OnnxNode, str, float] | None:
     """Runs both engines again, with every tensor that leads to the `wrong` ones as an output."""
     graph = pruned(replace(read_model(args.model)[0].graph, outputs=tuple(map(Declared, wrong))))
-    visible = {
-        name for node in parse(args.model)[0].graph.node for name in node.output
-    }  # not inside functions
-    makers = {name: node for node in graph.nodes for name in node.outputs if name and name in visible}
+    outside_functions = {name for node in parse(args.model)[0].graph.node for name in node.output if name}
+    makers = {name: node for node in graph.nodes for name in node.outputs if name in outside_functions}
     if not makers:
         return None
     model = arguments.load_model(args, list(makers))

@@ -18,6 +18,7 @@ from onnx2jax.reader.files import parse
 
 TOLERANCE = 2e-4
 _SMALLEST_SCALE = 1e-6  # below this, an output is all rounding noise
+_DATA_FOLDER = "session.model_external_initializers_file_folder_path"
 
 
 class EngineError(Error):
@@ -53,16 +54,19 @@ def onnxruntime(
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.intra_op_num_threads = core_count()
-    options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(path.parent))
     if not optimize:
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     wanted = [*(["CUDAExecutionProvider"] if platform == "gpu" else []), "CPUExecutionProvider"]
     providers = [name for name in wanted if name in ort.get_available_providers()]
-    proto = _with_outputs(path, outputs)
+    # Given the file itself, it also finds data behind the links of the Hugging Face cache.
+    is_usable = outputs is None and path.suffix == ".onnx"
+    source = str(path) if is_usable else _with_outputs(path, outputs).SerializeToString()
+    if not is_usable:
+        options.add_session_config_entry(_DATA_FOLDER, str(path.parent))
     with _blaming("ONNX Runtime"):
-        session = ort.InferenceSession(proto.SerializeToString(), options, providers=providers)
+        session = ort.InferenceSession(source, options, providers=providers)
     name = f"ONNX Runtime ({session.get_providers()[0].removesuffix('ExecutionProvider')})"
-    return Engine(name, [y.name for y in proto.graph.output], lambda inputs: session.run(None, inputs))
+    return Engine(name, [y.name for y in session.get_outputs()], lambda inputs: session.run(None, inputs))
 
 
 def _evaluator(path: Path, outputs: Sequence[str] | None) -> Engine:

@@ -18,8 +18,9 @@ def engine(request, monkeypatch):
 def test_a_match_with_external_data_in_another_folder(cli, dense, engine, tmp_path):
     (tmp_path / "models").mkdir()
     onnx.save(dense, "models/m.onnx", save_as_external_data=True, size_threshold=0)
-    outcome = cli("check models/m.onnx --json --dim batch=9")
-    assert outcome.status == 0 and outcome.json["matches"] and engine in outcome.json["reference"]
+    for options in ("--dim batch=9", "--tensor h"):
+        outcome = cli(f"check models/m.onnx --json {options}")
+        assert outcome.status == 0 and outcome.json["matches"] and engine in outcome.json["reference"]
 
 
 def test_the_first_node_that_differs_is_named(cli, engine):
@@ -34,7 +35,7 @@ def test_the_first_node_that_differs_is_named(cli, engine):
 def test_a_model_that_the_reference_refuses(cli):
     """The generated index is 1, which is out of range."""
     model = build("y = Gather(x, i)", {"x": normal(1), "i": np.array([0])}, symbolic=False)
-    assert "ONNX Runtime fails" in cli("check m.onnx", model).error
+    assert "ONNX Runtime (CPU) fails" in cli("check m.onnx", model).error
 
 
 @pytest.mark.parametrize(
