@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import singledispatch
+from functools import partial, singledispatch
 from typing import TypeAlias
 
 import jax
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from onnx2jax import core
 from onnx2jax.core import Dim, Error, Size, UnsupportedError, dtypes
 from onnx2jax.core.dtypes import DType
-from onnx2jax.lowering import types
+from onnx2jax.lowering import sharding, types
 
 Lowered: TypeAlias = jax.Array | Sequence[jax.Array]
 
@@ -52,16 +52,32 @@ def evaluate(
     inputs: Sequence[ArrayLike],
     weights: Mapping[str, ArrayLike] | None = None,
 ) -> list[jax.Array]:
+    """On Explicit mesh axes JAX wants a sharding for every ambiguous op. There we let XLA choose them."""
+    placed = sharding.on_explicit_axes((*inputs, *(weights or {}).values()))
+    if not placed:
+        return _evaluate(graph, context, inputs, weights)
+    data = [array for x, array in zip(graph.inputs, inputs, strict=True) if isinstance(x.op, core.Parameter)]
+    sources, mesh = sharding.on_explicit_axes(data) if data else placed, jax.typeof(placed[0]).sharding.mesh
+    shardings = [sharding.sharding_like(context.shape(y.shape), sources, mesh) for y in graph.outputs]
+    automatic = jax.sharding.auto_axes(
+        partial(_evaluate, graph, context), axes=mesh.explicit_axes, out_sharding=shardings
+    )
+    results: list[jax.Array] = automatic(inputs, weights)
+    return results
+
+
+def _evaluate(
+    graph: core.Graph, context: Context, inputs: Sequence[ArrayLike], weights: Mapping[str, ArrayLike] | None
+) -> list[jax.Array]:
     arrays = {
-        x: types.enter(array, x.dtype, context.dtype(x.dtype))
+        x: types.enter(array, context.dtype(x.dtype))
         for x, array in zip(graph.inputs, inputs, strict=True)
     }
     uses = {value: len(users) for value, users in graph.users.items()}
     for node in graph.nodes:
         operands = [arrays[x] for x in node.inputs]
         if isinstance(node.op, core.Weight) and weights is not None:
-            dtype = node.op.type.dtype
-            results: Lowered = types.enter(weights[node.op.name], dtype, context.dtype(dtype))
+            results: Lowered = types.enter(weights[node.op.name], context.dtype(node.op.type.dtype))
         else:
             results = _lower_node(node, context, operands)
         arrays.update(zip(node.outputs, results if isinstance(results, Sequence) else [results], strict=True))

@@ -1,6 +1,6 @@
 """Elementwise ops."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +24,20 @@ _pow.defjvps(
 )
 
 
+@jax.custom_jvp
+def sub_peak(x: jax.Array, peak: jax.Array) -> jax.Array:
+    """XLA would fuse a plain subtraction with a product that made x, and skip the rounding that `peak` had.
+
+    Near 1e10 that leaves hundreds where 0 belongs, and `exp` overflows. The minimum forces the rounding.
+    """
+    return jnp.minimum(x, peak) - peak
+
+
+@sub_peak.defjvp
+def _sub_peak_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    return sub_peak(*primals), tangents[0]
+
+
 def _shift_right(x: jax.Array, y: jax.Array) -> jax.Array:
     return (lax.shift_right_arithmetic if dtypes.is_signed(x.dtype) else lax.shift_right_logical)(x, y)
 
@@ -40,6 +54,7 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "pow": _pow,
     "logaddexp": jnp.logaddexp,
     "shift_right": _shift_right,
+    "sub_peak": lambda x, peak: sub_peak(x, lax.stop_gradient(peak)),
 }
 
 

@@ -1,6 +1,7 @@
 """Reductions, windows and orderings."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jax import lax
 from onnx2jax import core
 from onnx2jax.core import dtypes
 from onnx2jax.lowering.context import Context, Lowered, lower
+from onnx2jax.lowering.elementwise import sub_peak
 
 _CUMULATIVE = {"sum": lax.cumsum, "prod": lax.cumprod, "max": lax.cummax, "logsumexp": lax.cumlogsumexp}
 
@@ -41,10 +43,13 @@ def _cumulative(op: core.Cumulative, context: Context, x: jax.Array) -> Lowered:
 
 @lower.register
 def _reduce_window(op: core.ReduceWindow, context: Context, x: jax.Array) -> Lowered:
+    pads = context.pads(op.pads)
+    if op.name == "max" and max(op.dilations) > 1:
+        return _dilated_max(op, pads, x)
+
     def slide(x: jax.Array) -> jax.Array:
         start = np.array(core.identity_of(op.name, x.dtype), x.dtype)
         combine = lax.add if op.name == "sum" else lax.max
-        pads = context.pads(op.pads)
         result: jax.Array = lax.reduce_window(
             x, start, combine, op.window, op.strides, pads, None, op.dilations
         )
@@ -53,18 +58,42 @@ def _reduce_window(op: core.ReduceWindow, context: Context, x: jax.Array) -> Low
     return _in_float32(slide, x) if op.name == "sum" else slide(x)
 
 
+def _dilated_max(op: core.ReduceWindow, pads: Sequence[tuple[int, int]], x: jax.Array) -> jax.Array:
+    """JAX cannot transpose a dilated window's maximum, so it is taken over slices, an axis at a time.
+
+    With the last axis first, the gradient goes to the first of equals, as it does without dilation.
+    """
+    x = lax.pad(x, np.array(core.identity_of("max", x.dtype), x.dtype), [(*pair, 0) for pair in pads])
+    for axis in reversed(range(x.ndim)):
+        offsets = range(0, op.window[axis] * op.dilations[axis], op.dilations[axis])
+        span = jax.core.max_dim(x.shape[axis] - offsets[-1], 0)
+        starts = (jax.core.min_dim(offset, x.shape[axis]) for offset in offsets)
+        taps = [lax.slice_in_dim(x, start, start + span, op.strides[axis], axis) for start in starts]
+        x = reduce(lambda a, b: lax.select((a >= b) | (a != a), a, b), taps)
+    return x
+
+
+def _below_peak(x: jax.Array, axis: int) -> jax.Array:
+    return sub_peak(x, jnp.max(lax.stop_gradient(x), axis, keepdims=True))
+
+
+def _plain_softmax(x: jax.Array, axis: int) -> jax.Array:
+    powers = jnp.exp(_below_peak(x, axis))
+    return powers / jnp.sum(powers, axis, keepdims=True)
+
+
 def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
     """The largest term, 1, is kept out of the sum, so that it cannot round the small ones away."""
-    if 0 in x.shape:
-        return x
-    shifted = x - lax.stop_gradient(jnp.max(x, axis, keepdims=True))
+    shifted = _below_peak(x, axis)
     peak = jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis)
     return shifted - jnp.log1p(jnp.sum(jnp.exp(shifted) - peak, axis, keepdims=True))
 
 
 @lower.register
 def _softmax(op: core.Softmax, context: Context, x: jax.Array) -> Lowered:
-    return _in_float32(lambda x: (_log_softmax if op.log else jax.nn.softmax)(x, op.axis), x)
+    if 0 in x.shape:
+        return x
+    return _in_float32(lambda x: (_log_softmax if op.log else _plain_softmax)(x, op.axis), x)
 
 
 @lower.register

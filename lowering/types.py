@@ -43,8 +43,8 @@ def narrowed(array: Array, dtype: DType) -> Array:
         return np.asarray(array).astype(dtype, copy=False)
 
 
-def enter(array: ArrayLike, declared: DType, held: DType) -> jax.Array:
-    """An argument of a program, whose core type is `declared`, as the type it is `held` in."""
+def enter(array: ArrayLike, held: DType) -> jax.Array:
+    """An argument of a program, as the type it is `held` in."""
     return convert(jnp.asarray(array), held)
 
 

@@ -1,5 +1,6 @@
 """Run ONNX models in JAX: `onnx2jax.load(path)` returns a function for jit, vmap and grad."""
 
+from onnx2jax import backend
 from onnx2jax.core import (
     Dim,
     DynamicShapeError,
@@ -23,6 +24,7 @@ __all__ = [
     "ShapeError",
     "TensorSpec",
     "UnsupportedError",
+    "backend",
     "infer_shapes",
     "load",
 ]

@@ -12,7 +12,9 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from onnx2jax import InputError, Model, UnsupportedError, load
+from onnx2jax.core import InputError, UnsupportedError
+from onnx2jax.loading import load
+from onnx2jax.model import Model
 from onnx2jax.ops.registry import ML
 
 

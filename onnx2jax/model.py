@@ -16,7 +16,7 @@ from onnx2jax.runtime.inputs import Tensor
 from onnx2jax.runtime.program import check_names
 from onnx2jax.runtime.shortcut import Shortcuts
 from onnx2jax.runtime.specs import TensorSpec
-from onnx2jax.runtime.weights import Weights
+from onnx2jax.runtime.weights import Weights, read_only
 from onnx2jax.saving import save_model
 
 # An array, a tuple of them, a list, a dict or None. Only the file says which.
@@ -26,9 +26,13 @@ Params: TypeAlias = Mapping[str, Tensor]
 
 @jax.tree_util.register_pytree_with_keys_class
 class Model:
-    """An ONNX model as a JAX function and a pytree of its weights. It never changes.
+    """An ONNX model as a JAX function and a pytree of its weights. Get one from `onnx2jax.load`.
 
-    It hashes and compares by identity, so that `jax.jit` tells two models apart.
+    It never changes, so threads can share it, and it can be pickled. Its leaves are `params` and
+    `buffers`: pass it to a jitted function as an argument, to keep them out of the compiled program.
+
+    It hashes and compares by identity, so that `jax.jit` tells two models apart. Two loads of one
+    file with the same options have equal tree structures, and share their compilations.
     """
 
     _runtime: Runtime
@@ -42,14 +46,17 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
+        """In the order of a call's arguments. Inputs with a default, or fixed by `constants=`, are left out."""
         return self._runtime.program.signature[0]
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
+        """In the order of a call's results, with shapes inferred in terms of the inputs' symbols."""
         return self._runtime.program.signature[1]
 
     @property
     def metadata(self) -> dict[str, str]:
+        """The file's `metadata_props`."""
         return dict(self._runtime.program.model.metadata)
 
     @property
@@ -63,14 +70,18 @@ class Model:
         return dict(self._buffers)
 
     def __call__(self, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object) -> Outputs:
-        """Inputs by position or by name. One output is returned as it is, and several as a tuple."""
+        """Inputs by position or by name. One output is returned as it is, and several as a tuple.
+
+        The call is compiled once for each set of input shapes. Random operators draw from `rng_key`;
+        without it they repeat the same noise, and warn once.
+        """
         outputs = self._shortcuts.call(args, kwargs, rng_key)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(
         self, inputs: Mapping[str, object], *, params: Params | None = None, rng_key: jax.Array | None = None
     ) -> dict[str, Outputs]:
-        """From a dict of inputs to a dict of outputs, whatever their names."""
+        """From a dict of inputs to a dict of outputs, whatever their names. `params` is as in `apply`."""
         if not isinstance(inputs, Mapping):
             raise InputError(f"run takes a dict from input names to arrays, not {type(inputs).__name__}")
         model = self if params is None else self.with_params(params)
@@ -80,7 +91,7 @@ class Model:
     def apply(
         self, params: Params, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object
     ) -> Outputs:
-        """The model as a pure function of its params."""
+        """The model as a pure function of its params, for `jax.grad` and optimizers. Inputs are as in a call."""
         return self.with_params(params)(*args, rng_key=rng_key, **kwargs)
 
     def with_params(self, params: Params) -> "Model":
@@ -101,6 +112,7 @@ class Model:
         """For inference as an argument of `jit`: its leaves include the weights as the program wants them.
 
         Some layouts depend on the input sizes. Give example inputs to prepare for exactly those.
+        The prepared leaves take the place of the params, so do not train the result or map over it.
         """
         inputs = self._runtime.named(args, kwargs) if args or kwargs else None
         return Model(
@@ -116,7 +128,10 @@ class Model:
         return jax.jit(onnx_model).lower(self, *args, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the whole original graph, in its original types, with this model's weights."""
+        """Write the whole original graph, in its original types, with this model's weights.
+
+        Above 2 GB the weights go to a `.data` file beside it. A save that fails leaves the old files whole.
+        """
         program = self._runtime.program
         save_model(program.model.skeleton, {**program.arrays, **self._params, **self._buffers}, path)
 
@@ -157,7 +172,7 @@ class Model:
 
 def _checked_param(name: str, given: object, shape: tuple[object, ...]) -> Tensor:
     """A NumPy array is copied, since its owner could change it."""
-    array = given if isinstance(given, jax.Array) else np.array(given)
+    array = given if isinstance(given, jax.Array) else read_only(np.array(given))
     if array.shape != shape or not dtypes.is_float(array.dtype):
         raise InputError(
             f'param "{name}" must be floats of shape {list(shape)}, not {array.dtype}{list(array.shape)}'

@@ -2,12 +2,14 @@
 
 import hashlib
 import os
+import re
 import secrets
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
+import jax
 import numpy as np
 import onnx
 
@@ -23,7 +25,7 @@ _ALIGNMENT = 4096  # so that a reader can map each tensor
 def save_model(skeleton: bytes, weights: Mapping[str, Tensor], destination: str | os.PathLike[str]) -> None:
     """A large model's data goes to a file named after its content, so the old model keeps its own.
 
-    The model file is replaced last, in one step.
+    The model file is replaced last, in one step, and only then is the old model's data removed.
     """
     path = Path(destination).expanduser()
     model = onnx.ModelProto.FromString(skeleton)
@@ -33,8 +35,14 @@ def save_model(skeleton: bytes, weights: Mapping[str, Tensor], destination: str 
             raise InputError(
                 f'cannot save "{name}": it must be a concrete array of shape {list(tensor.dims)}'
             )
+        if isinstance(array := weights[name], jax.Array) and not _is_local(array):
+            raise InputError(
+                f'cannot save "{name}": other processes hold parts of it. Gather the params first, with '
+                "jax.experimental.multihost_utils.process_allgather(params, tiled=True)"
+            )
     size = len(skeleton) + sum(_byte_size(tensor) for _, tensor in tensors)
     try:
+        superseded = _own_data_files(path)
         if size > MAX_INLINE_BYTES:
             large = [(name, tensor) for name, tensor in tensors if _byte_size(tensor) >= _MIN_EXTERNAL_BYTES]
             _write_external([(tensor, weights[name]) for name, tensor in large], path)
@@ -47,10 +55,25 @@ def save_model(skeleton: bytes, weights: Mapping[str, Tensor], destination: str 
             _commit(file, path)
     except OSError as error:
         raise SaveError(f'cannot save to "{path}": {error.strerror or error}') from None
+    with suppress(OSError):  # the model is saved, whatever becomes of these
+        for stale in superseded - _own_data_files(path):
+            stale.unlink()
 
 
 class SaveError(InputError, OSError):
     """Also an OSError, which is what callers of a writer expect to catch."""
+
+
+def _is_local(array: jax.Array) -> bool:
+    return array.is_fully_addressable or array.is_fully_replicated
+
+
+def _own_data_files(path: Path) -> set[Path]:
+    """The files that an earlier save wrote for the model now at `path`. Each checkpoint would leave one."""
+    pattern = re.compile(re.escape(path.name) + r"\.[0-9a-f]{12}\.data")
+    files = [file for file in path.parent.glob("*.data") if pattern.fullmatch(file.name)]
+    content = path.read_bytes() if files and path.is_file() else b""
+    return {file for file in files if os.fsencode(file.name) in content}
 
 
 def _byte_size(tensor: onnx.TensorProto) -> int:

@@ -24,7 +24,7 @@ UnaryName: TypeAlias = Literal[
 ]  # fmt: skip
 BinaryName: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "pow", "max", "min", "logaddexp", "and", "or", "xor", "shift_left",
-    "shift_right", "complex",
+    "shift_right", "complex", "sub_peak",
 ]  # fmt: skip
 CompareName: TypeAlias = Literal["eq", "ne", "lt", "le"]
 
@@ -116,7 +116,10 @@ class Unary(Elementwise):
 
 @dataclass(frozen=True)
 class Binary(Elementwise):
-    """`div` and `rem` truncate, as in C. `shift_right` keeps the sign. `max` and `min` keep NaN."""
+    """`div` and `rem` truncate, as in C. `shift_right` keeps the sign. `max` and `min` keep NaN.
+
+    `sub_peak` subtracts from x its own maximum, which gets no gradient. It is exactly 0 at the peak.
+    """
 
     name: BinaryName
     folds_dims = True

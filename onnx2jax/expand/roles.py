@@ -43,9 +43,17 @@ def weight_roles(
                 params.append(name)
             elif array.size > 1:
                 buffers.append(name)
-        elif array.size > MAX_CONSTANT_SIZE:
+        elif array.size > MAX_CONSTANT_SIZE and not _needs_64_bits(array):
             buffers.append(name)
     return WeightRoles(tuple(params), tuple(buffers))
+
+
+def _needs_64_bits(array: Array) -> bool:
+    """Such a tensor cannot be a leaf: with x64 off, `jax.jit` would wrap its values around unseen."""
+    if array.dtype not in (dtypes.INT64, dtypes.UINT64):
+        return False
+    low, high = dtypes.finite_range(dtypes.INT32 if array.dtype == dtypes.INT64 else dtypes.UINT32)
+    return int(array.min()) < low or int(array.max()) > high
 
 
 def _uses_data(node: OnnxNode) -> bool:

@@ -33,10 +33,10 @@ def _sum_of_squares(x: Value, axes: Sequence[int]) -> Value:
 def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
     x = _as_float(x)
     peak = core.reduce_max(core.stop_gradient(x), axes)
-    shift = core.where(abs(peak) < math.inf, peak, 0)
-    total = core.reduce_sum(core.exp(x - core.unsqueeze(shift, axes)), axes)
-    is_empty = core.equal(total, 0)
-    return core.where(is_empty, -math.inf, core.log(core.where(is_empty, 1, total)) + shift)
+    is_finite = abs(peak) < math.inf
+    shift = core.unsqueeze(core.where(is_finite, peak, 0), axes)
+    total = core.reduce_sum(core.exp(core.binary("sub_peak", x, shift)), axes)
+    return core.log(core.where(is_finite, total, 1)) + peak
 
 
 def _register_reduction(name: str, reducer: Reducer, axes_input_since: int = 18) -> None:

@@ -1,5 +1,6 @@
 """One call of a model, from its arguments to its outputs."""
 
+import inspect
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -110,4 +111,12 @@ class Runtime:
     def _warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            warnings.warn(message, stacklevel=5)
+            warnings.warn(message, stacklevel=_user_level())
+
+
+def _user_level() -> int:
+    """The `stacklevel`, for our caller, of the nearest frame that is neither in this package nor in JAX."""
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("onnx2jax", "jax"):
+        frame, level = frame.f_back, level + 1
+    return level

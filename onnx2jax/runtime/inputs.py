@@ -114,8 +114,12 @@ def _check_shape(declared: Declared, shape: tuple[int, ...]) -> None:
     if want is None or _fits(shape, want):
         return
     advice = ""
-    if (want[:1] == (1,) and _fits(shape[1:], want[1:])) or _fits(shape[1:], want):
-        advice = ". To run a batch, map the model over a new leading axis with jax.vmap"
+    if shape and want[:1] == (1,) and _fits(shape[1:], want[1:]):
+        advice = ". The model is fixed at batch 1: to run a batch, use jax.vmap(model)(x[:, None])"
+    elif shape[:1] == (1,) and _fits(shape[1:], want):
+        advice = ". Drop the leading axis with x[0], or map over it with jax.vmap"
+    elif shape and _fits(shape[1:], want):
+        advice = ". To run a batch, map the model over the leading axis with jax.vmap"
     elif _fits((1, *shape), want):
         advice = ". Add the batch axis with x[None]"
     elif len(shape) == len(want):
@@ -151,12 +155,20 @@ def converted(name: str, array: Tensor, dtype: DType, context: Context | None) -
             f'input "{name}" must be {dtype}, not {source}. Convert it with astype, if that is meant'
         )
     if whole and (dtype == dtypes.BOOL or dtypes.is_integer(dtype)) and not is_traced(array):
-        value = types.misfit(np.asarray(array), target)
+        value = types.misfit(ends := _extremes(array), target)
         if value is not None:
-            advice = f". {types.X64_ADVICE}" if types.misfit(np.asarray(array), dtype) is None else ""
+            advice = f". {types.X64_ADVICE}" if types.misfit(ends, dtype) is None else ""
             raise InputError(f'input "{name}" holds {value}, which does not fit in {target}{advice}')
     with np.errstate(over="ignore"):
         return array.astype(target)
+
+
+def _extremes(array: Tensor) -> Array:
+    """Enough of an array to check its range. Other processes may hold some of its elements."""
+    if not isinstance(array, jax.Array) or array.is_fully_addressable or not array.size:
+        return np.asarray(array)
+    with jax.core.eval_context():
+        return np.array([array.min(), array.max()])
 
 
 def _carried(name: str, array: Tensor, dtype: DType) -> Tensor:

@@ -25,12 +25,17 @@ def to_leaf(array: Array, float_type: dtypes.DType | None) -> Tensor:
         array = array.astype(types.runtime_dtype(float_type))
     if array.dtype in CARRIERS:
         array = array.astype(CARRIERS[array.dtype])
-    narrow = np.dtype(jax.dtypes.canonicalize_dtype(array.dtype))
-    if narrow != array.dtype and (array.dtype.kind not in "iu" or types.misfit(array, narrow) is not None):
-        return array.copy()
+    if array.dtype.kind in "fc" and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
+        return read_only(array.copy())
     with jax.core.eval_context():
         leaf: jax.Array = jax.device_put(array, may_alias=False)
         return leaf.block_until_ready()
+
+
+def read_only(array: Array) -> Array:
+    """For a NumPy leaf, which `Model.params` hands out."""
+    array.flags.writeable = False
+    return array
 
 
 class Weights:
