@@ -114,3 +114,14 @@ def check(body, inputs, constants=None, *, want=onnxruntime, tolerance=1e-5, **o
             assert got.dtype == jax.dtypes.canonicalize_dtype(value.dtype)
     assert_spec_fits(loaded, inputs, results)
     return loaded
+
+
+def mlp(**options):
+    """A two-layer network exported at batch 1: its ONNX model, an input, and the same thing in JAX."""
+    x, weights = normal(1, 3), {"w": normal(4, 3), "b": normal(4), "v": normal(4, 3)}
+    body = "h = Gemm<transB=1>(x, w, b) t = Tanh(h) y = MatMul(t, v)"
+
+    def by_hand(params, x):
+        return jax.numpy.tanh(x @ params["w"].T + params["b"]) @ params["v"]
+
+    return build(body, {"x": x}, weights, **{"symbolic": False, **options}), x, by_hand
