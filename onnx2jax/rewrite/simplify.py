@@ -14,10 +14,13 @@ def simplify(graph: Graph) -> Rule:
     seen: dict[tuple[Op, tuple[Value, ...]], Sequence[Value]] = {}
 
     def rule(node: Node, operands: Sequence[Value]) -> Sequence[Value]:
+        merged = _merged(node.op, operands)
+        if merged is not None:
+            is_move = len(merged.node.outputs) == 1  # if the moves cancel, it may be any result of any node
+            return seen.setdefault((merged.op, merged.node.inputs), [merged]) if is_move else [merged]
         key = (node.op, tuple(operands))
         if key not in seen:
-            merged = _merged(node.op, operands)
-            seen[key] = rebuild(node, operands, simplify) if merged is None else [merged]
+            seen[key] = rebuild(node, operands, simplify)
         return seen[key]
 
     return rule

@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from onnx2jax import core
+from onnx2jax.core.dtypes import FLOAT32, INT8, INT32, UINT8
+from onnx2jax.rewrite.byte_products import byte_products
+from onnx2jax.rewrite.few_rows import swap_few_rows
+from onnx2jax.rewrite.integer_products import integer_products
+from onnx2jax.rewrite.transform import apply_rule
+from tests.rewrite.graphs import checked, few_examples, graph_of, run, tensor, weight
+
+
+def operand_types(graph):
+    return {node.inputs[0].dtype for node in graph.nodes if isinstance(node.op, core.Dot | core.Conv)}
+
+
+@pytest.mark.parametrize(("rule", "computed_in"), [(byte_products, INT8), (integer_products, FLOAT32)])
+@few_examples
+@given(
+    types=st.tuples(*[st.sampled_from([INT8, UINT8])] * 2),
+    zeros=st.tuples(st.sampled_from([None, (), (3, 1)]), st.sampled_from([None, (), (20,)])),
+    length=st.sampled_from([2, 300, 4099]),
+    extreme=st.booleans(),
+)
+def test_integer_products_are_exact(rule, computed_in, types, zeros, length, extreme):
+    rng, arrays, operands, centred = np.random.default_rng(0), [], [], []
+
+    def given_as(shape, dtype, end):
+        low, high = core.dtypes.finite_range(dtype)
+        arrays.append(
+            np.full(shape, (low, high)[end], dtype) if extreme else rng.integers(low, high + 1, shape, dtype)
+        )
+        return core.convert(tensor(*shape, dtype=dtype), INT32), arrays[-1].astype(np.int64)
+
+    for shape, dtype, zero in zip([(3, length), (length, 20)], types, zeros, strict=True):
+        value, array = given_as(shape, dtype, 1)
+        if zero is not None:
+            offset, offset_array = given_as(zero, dtype, 0)
+            value, array = value - offset, array - offset_array
+        operands.append(value)
+        centred.append(array)
+    rewritten = apply_rule(graph_of(operands[0] @ operands[1]), rule)
+    assert operand_types(rewritten) == {computed_in}
+    np.testing.assert_array_equal(run(rewritten, *arrays)[0], centred[0] @ centred[1])
+
+
+@pytest.mark.parametrize("rule", [byte_products, integer_products])
+def test_integers_of_unknown_size_stay_integers(rule):
+    graph = graph_of(tensor(2, 3, dtype=INT32) @ tensor(3, 2, dtype=INT32))
+    assert operand_types(apply_rule(graph, rule)) == {INT32}
+
+
+@pytest.mark.parametrize(("rows", "swapped"), [((2, 3), True), ((), True), ((65,), False)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_few_rows_put_the_weight_on_the_left(rows, swapped, axis):
+    w = weight("w", *((1024, 256) if axis == 0 else (256, 1024)))
+    rewritten = checked(swap_few_rows, core.dot(tensor(*rows, 1024), w, ([len(rows)], [axis])))
+    (product,) = (node for node in rewritten.nodes if isinstance(node.op, core.Dot))
+    assert product.inputs[1].node.varies == swapped
