@@ -86,7 +86,9 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Value:
-    core.check_rank("the signal", x, 3)
+    """PyTorch exports a real signal without its last axis, and ONNX Runtime accepts that."""
+    core.check_rank("the signal", x, 2, 3)
+    x = x if x.rank == 3 else x[..., None]
     _check_parts(x, 1, 2)
     default = x.shape[1] if window is None else window.size
     length = default if frame_length is None else frame_length

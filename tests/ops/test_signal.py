@@ -82,6 +82,10 @@ def test_stft(call, parts):
     check(f"y = {call}", {"x": normal(2, 20, parts)}, constants, want=reference)
 
 
+def test_stft_of_a_real_signal_without_its_last_axis():
+    check("y = STFT(x, step, w)", {"x": normal(2, 20)}, {"step": 3, "w": normal(8)})
+
+
 def test_stft_counts_frames_symbolically():
     model = onnx2jax.load(build("y = STFT(x, step, w)", {"x": normal(1, 9, 1)}, {"step": 4, "w": normal(8)}))
     assert str(model.outputs[0].shape) == "(x0, x1//4 - 1, 5, 2)"
