@@ -5,7 +5,7 @@ the node's last operands. Tracing leaves outside the body whatever need not be i
 the same in every iteration, and work on weights alone.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -141,19 +141,25 @@ def _made_since(serial: int, outputs: Sequence[Value]) -> list[Node]:
 
 
 def join_branches(
-    predicate: Value, if_true: Sequence[Value], if_false: Sequence[Value], start: int
+    predicate: Value,
+    if_true: Sequence[Value],
+    if_false: Sequence[Value],
+    start: int,
+    reused: Container[Node] = (),
 ) -> tuple[Value, ...]:
-    """A Cond of the values made since the serial `start`."""
-    captures = _captures(
-        [*if_true, *if_false], lambda node: node.serial > start and node.varies and bool(node.inputs)
-    )
+    """A Cond of the values made since the serial `start`, and of the older nodes in `reused`."""
+
+    def is_inside(node: Node) -> bool:
+        return (node.serial > start or node in reused) and node.varies and bool(node.inputs)
+
+    captures = _captures([*if_true, *if_false], is_inside)
     op = Cond(Graph(captures, tuple(if_true)), Graph(captures, tuple(if_false)))
     return apply_many(op, reshape(predicate, ()), *captures)
 
 
-def cond(predicate: Value, if_true: Body, if_false: Body) -> tuple[Value, ...]:
+def cond(predicate: Value, if_true: Body, if_false: Body, reused: Container[Node] = ()) -> tuple[Value, ...]:
     start = next_serial()
-    return join_branches(predicate, if_true(), if_false(), start)
+    return join_branches(predicate, if_true(), if_false(), start, reused)
 
 
 def while_loop(body: Body, state: Sequence[Value]) -> tuple[Value, ...]:

@@ -53,7 +53,8 @@ def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequ
 
     match node.op:
         case core.Cond(if_true, if_false):
-            return core.cond(operands[0], body(if_true, 0), body(if_false, 0))
+            unchanged = {*if_true.nodes, *if_false.nodes}  # these too must run only if their branch is taken
+            return core.cond(operands[0], body(if_true, 0), body(if_false, 0), unchanged)
         case core.While(graph):
             return core.while_loop(body(graph, len(graph.outputs)), operands[: len(graph.outputs)])
         case core.Scan(graph, length, carries, scanned, reverse, recompute):
