@@ -40,16 +40,16 @@ def _scan(op: core.Scan, context: Context, *operands: jax.Array) -> Lowered:
     end = op.carries + op.scanned
 
     def step(state: Arrays, slices: Sequence[jax.Array]) -> tuple[Arrays, Arrays]:
-        results = evaluate(op.body, context, [*state, *slices, *operands[end:]])
+        results = evaluate(op.body, context, [*state, *slices[1:], *operands[end:]])
         return varying_like(results[: op.carries], state), results[op.carries :]
 
     state, xs = varying_like(operands[: op.carries], operands), operands[op.carries : end]
+    trips = jnp.zeros((context.size(op.length), 0), bool)  # the keyword `length` refuses a symbolic size
     state, stacked = lax.scan(
         jax.checkpoint(step, prevent_cse=False) if op.recompute else step,
         state,
-        xs,
-        context.size(op.length),
-        op.reverse,
+        [trips, *xs],
+        reverse=op.reverse,
     )
     return [*state, *stacked]
 
