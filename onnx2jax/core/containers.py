@@ -14,7 +14,7 @@ OBJECT = TensorType(STRING, ())
 
 @dataclass(frozen=True, eq=False)
 class TensorList:
-    """A sequence. Its length is known, as shapes are. `stacked` is the items as one tensor, if that is at hand."""
+    """A sequence. Its length is known, as shapes are. `stacked` is the items as one tensor, if at hand."""
 
     items: tuple[Value, ...]
     dtype: DType

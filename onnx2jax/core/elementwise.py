@@ -53,7 +53,7 @@ def _divide(a: Array, b: Array) -> Array | None:
 
 def _divide_sizes(a: Size, b: Size) -> Size:
     """Toward zero. A symbolic divisor may be 0 only where the model is invalid anyway."""
-    sign = (1 if a >= 0 else -1) * (1 if b >= 0 else -1)
+    sign = dim.product(-1 if dim.at_most(x, 0) or x < 0 else 1 for x in (a, b))
     return sign * (dim.max_size(a, -a) // dim.max_size(b, -b))
 
 
