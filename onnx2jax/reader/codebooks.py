@@ -1,9 +1,10 @@
 """The lookup tables of DequantizePacked's `iq1`, `iq2` and `iq3` formats, which the onnx package ships."""
 
-from functools import cache
+from functools import lru_cache
 
 import numpy as np
 
+from onnx2jax.core import UnsupportedError
 from onnx2jax.core.dtypes import Array
 
 _TABLES = {
@@ -17,13 +18,19 @@ _TABLES = {
 }
 
 
-@cache
+@lru_cache(maxsize=32)
 def codebook(format_: str) -> Array | None:
     """A row of values for each index. None if the format has no such table."""
     if format_ not in _TABLES:
         return None
-    from onnx.reference.ops._gguf_codebooks import CODEBOOKS  # slow to import, and seldom needed
+    try:  # a private module, which another release may move or change
+        from onnx.reference.ops._gguf_codebooks import CODEBOOKS
 
-    width, levels, bits, digits = CODEBOOKS[_TABLES[format_]]
+        width, levels, bits, digits = CODEBOOKS[_TABLES[format_]]
+    except (ImportError, KeyError, TypeError, ValueError):
+        raise UnsupportedError(
+            f'the format "{format_}" needs a table that this release of the onnx package lacks. '
+            "Install onnx 1.24, or quantize to another format"
+        ) from None
     stream = np.unpackbits(np.frombuffer(bytes.fromhex(digits), np.uint8), bitorder="little")
     return np.take(levels, stream.reshape(-1, width, bits) @ 2 ** np.arange(bits))

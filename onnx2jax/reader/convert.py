@@ -3,29 +3,32 @@
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import TypeAlias
 
-import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, ModelProto, NodeProto
 
 from onnx2jax.core import Error, InvalidModelError
 from onnx2jax.reader.codebooks import codebook
 from onnx2jax.reader.functions import function_key, functions_to_inline
 from onnx2jax.reader.graph import Declared, OnnxGraph, OnnxNode, declared, in_order, pruned
-from onnx2jax.reader.limits import MAX_NESTING, MAX_NODES, check_limit
+from onnx2jax.reader.limits import check_nesting, check_node_count
 from onnx2jax.reader.schemas import NEWEST_OPSETS, check_node, check_opset, domain_of, opsets_of
 from onnx2jax.reader.skeleton import marker_of, text_of
 from onnx2jax.reader.tensors import TensorReader
+
+_MAX_PATH = 500  # characters
 
 
 @dataclass(frozen=True)
 class _Scope:
     names: ChainMap[str, str]  # from the file's names to unique ones
     opsets: Mapping[str, int]
-    arguments: Mapping[
-        str, tuple[AttributeProto, "_Scope"]
-    ]  # a function's attributes, and where they were written
+    arguments: "_Attributes"  # those of the function being inlined
     path: str = ""  # the function calls around here, to prefix node names
     depth: int = 0
+
+
+_Attributes: TypeAlias = Mapping[str, tuple[AttributeProto, _Scope]]  # each with where it was written
 
 
 class Converter:
@@ -55,24 +58,21 @@ class Converter:
         return unique
 
     def _graph(self, proto: GraphProto, outer: _Scope) -> OnnxGraph:
-        check_limit("levels of nested subgraphs and functions", outer.depth, MAX_NESTING)
+        check_nesting(outer.depth)
         scope = replace(outer, names=outer.names.new_child(), depth=outer.depth + 1)
         inputs = [declared(self._define(x.name, scope), x.type) for x in proto.input]
         defaults = {x.name for x in proto.input}
         for tensor in proto.initializer:
             name = scope.names[tensor.name] if tensor.name in defaults else self._define(tensor.name, scope)
-            self.weights[name] = self._marker(tensor)
+            marker = marker_of(tensor)
+            assert marker is not None
+            self.weights[name] = marker
         if outer.depth:  # old files list a subgraph's weights among its inputs too
             inputs = [x for x in inputs if x.name not in self.weights]
         nodes = self._body(proto.node, scope)
         outputs = [declared(_look_up(y.name, scope, "an output of the graph"), y.type) for y in proto.output]
-        graph = OnnxGraph(tuple(inputs), in_order(_with_gradient_bodies(nodes)), tuple(outputs))
+        graph = OnnxGraph(tuple(inputs), in_order(self._with_gradient_bodies(nodes)), tuple(outputs))
         return pruned(graph) if outer.depth else graph
-
-    def _marker(self, tensor: onnx.TensorProto) -> str:
-        if (marker := marker_of(tensor)) is None:
-            raise InvalidModelError(f'cannot use the initializer "{tensor.name}" of a default attribute')
-        return marker
 
     def _body(self, protos: Sequence[NodeProto], scope: _Scope) -> list[OnnxNode]:
         for name in (name for proto in protos for name in proto.output if name):
@@ -87,9 +87,9 @@ class Converter:
         )
         outputs = tuple(y and scope.names[y] for y in proto.output)
         attributes = _bound_attributes(proto, scope)
-        if function := self._functions.get(function_key(proto)):
+        if self._functions and (function := self._functions.get(function_key(proto))):
             return self._inline(function, name, inputs, outputs, attributes, scope)
-        if op_type == "Constant" and not domain and len(attributes) == 1 and any(outputs):
+        if op_type == "Constant" and not domain and len(attributes) == 1 and outputs and outputs[0]:
             ((value, _),) = attributes.values()
             if (marker := marker_of(value.t)) is not None:
                 self.weights[outputs[0]] = marker
@@ -98,21 +98,28 @@ class Converter:
             raise InvalidModelError(f'node "{name}" ({op_type}) needs an opset of {domain or "ai.onnx"}')
         check_opset(domain, opset := scope.opsets.get(domain, 1))
         protos = [attribute for attribute, _ in attributes.values()]
-        node = self._numbered(OnnxNode(name, domain, op_type, opset, inputs, outputs, {}, 0, protos))
+        values: dict[str, object] = {}
+        node = OnnxNode(name, domain, op_type, opset, inputs, outputs, values, self._count(1), protos)
         try:
             check_node(node)
             attributes.pop("consumed_inputs", None)  # a hint about memory, from before opset 6
-            values = {key: self._attribute(*bound) for key, bound in attributes.items()}
+            values.update((key, self._attribute(*bound)) for key, bound in attributes.items())
+            if node.operator == "DequantizePacked":
+                values["codebook"] = codebook(str(values.get("format")))
         except Error as error:
             raise type(error)(f"{node}: {error}") from None
-        if node.operator == "DequantizePacked":
-            values["codebook"] = codebook(str(values.get("format")))
-        return [replace(node, attributes=values)]
+        return [node]
 
-    def _numbered(self, node: OnnxNode) -> OnnxNode:
-        self._nodes += 1
-        check_limit("nodes after inlining", self._nodes, MAX_NODES)
-        return replace(node, number=self._nodes)
+    def _count(self, more: int) -> int:
+        self._nodes += more
+        check_node_count(self._nodes)
+        return self._nodes
+
+    def _with_gradient_bodies(self, nodes: list[OnnxNode]) -> list[OnnxNode]:
+        """Gradient names part of the graph around it. It gets a copy of that part, in `function`."""
+        gradients = {node for node in nodes if node.operator == "ai.onnx.preview.training.Gradient"}
+        self._count(len(gradients) * len(nodes))
+        return [_with_function(node, nodes) if node in gradients else node for node in nodes]
 
     def _inline(
         self,
@@ -120,10 +127,10 @@ class Converter:
         name: str,
         inputs: Sequence[str],
         outputs: Sequence[str],
-        attributes: Mapping[str, tuple[AttributeProto, _Scope]],
+        attributes: _Attributes,
         caller: _Scope,
     ) -> list[OnnxNode]:
-        check_limit("levels of nested subgraphs and functions", caller.depth, MAX_NESTING)
+        check_nesting(caller.depth)
         if any(inputs[len(function.input) :]) or any(outputs[len(function.output) :]):
             raise InvalidModelError(f'node "{name}" has more inputs or outputs than function {function.name}')
         defaults = {a.name: (a, caller) for a in function.attribute_proto}
@@ -133,13 +140,15 @@ class Converter:
             )
         names = dict.fromkeys(function.input, "") | dict(zip(function.input, inputs, strict=False))
         opsets = {**caller.opsets, **opsets_of(function.opset_import)}
-        scope = _Scope(ChainMap(names), opsets, {**defaults, **attributes}, f"{name}/", caller.depth + 1)
+        scope = _Scope(
+            ChainMap(names), opsets, {**defaults, **attributes}, f"{name[-_MAX_PATH:]}/", caller.depth + 1
+        )
         nodes = self._body(function.node, scope)
         for inner, outer in zip(function.output, outputs, strict=False):
             if outer:
                 source = _look_up(inner, scope, f"an output of function {function.name}")
-                copy = OnnxNode(name, "", "Identity", NEWEST_OPSETS[""], (source,), (outer,), {}, 0, ())
-                nodes.append(self._numbered(copy))
+                number, opset = self._count(1), NEWEST_OPSETS[""]
+                nodes.append(OnnxNode(name, "", "Identity", opset, (source,), (outer,), {}, number, ()))
         return nodes
 
     def _attribute(self, attribute: AttributeProto, scope: _Scope) -> object:
@@ -170,16 +179,20 @@ class Converter:
 
 
 def _look_up(name: str, scope: _Scope, role: str) -> str:
-    if name not in scope.names:
-        raise InvalidModelError(f'"{text_of(name)}", {role}, is undefined: no input, weight or node makes it')
-    return scope.names[name]
+    try:
+        return scope.names[name]
+    except KeyError:
+        raise InvalidModelError(
+            f'"{text_of(name)}", {role}, is undefined: no input, weight or node makes it'
+        ) from None
 
 
 def _bound_attributes(node: NodeProto, scope: _Scope) -> dict[str, tuple[AttributeProto, _Scope]]:
     """With references to a function's attributes resolved. One that the caller omits is left out."""
     bound = {}
     for attribute in node.attribute:
-        name = text_of(attribute.name)
+        if (name := text_of(attribute.name)) in bound:
+            raise InvalidModelError(f'node "{node.name}" ({node.op_type}) has the attribute "{name}" twice')
         if not attribute.ref_attr_name:
             bound[name] = attribute, scope
         elif attribute.ref_attr_name in scope.arguments:
@@ -191,15 +204,9 @@ def _bound_attributes(node: NodeProto, scope: _Scope) -> dict[str, tuple[Attribu
     return bound
 
 
-def _with_gradient_bodies(nodes: list[OnnxNode]) -> list[OnnxNode]:
-    """Gradient names part of the graph around it. It gets that part as a subgraph, in `function`."""
-    result = []
-    for node in nodes:
-        if node.operator == "ai.onnx.preview.training.Gradient":
-            xs, zs = (node.attributes.get(key, ()) for key in ("xs", "zs"))
-            assert isinstance(xs, tuple) and isinstance(zs, tuple)
-            others = in_order([other for other in nodes if other is not node])
-            body = OnnxGraph(tuple(map(Declared, xs + zs)), others, (Declared(str(node.attributes["y"])),))
-            node = replace(node, attributes={**node.attributes, "function": pruned(body, xs + zs)})
-        result.append(node)
-    return result
+def _with_function(node: OnnxNode, nodes: list[OnnxNode]) -> OnnxNode:
+    xs, zs = (node.attributes.get(key, ()) for key in ("xs", "zs"))
+    assert isinstance(xs, tuple) and isinstance(zs, tuple)
+    others = in_order([other for other in nodes if other is not node])
+    body = OnnxGraph(tuple(map(Declared, xs + zs)), others, (Declared(str(node.attributes["y"])),))
+    return replace(node, attributes={**node.attributes, "function": pruned(body, xs + zs)})

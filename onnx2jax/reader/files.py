@@ -1,16 +1,19 @@
 """Parses whatever `load` is given, and says what a file is when it is not a model."""
 
+import codecs
 import io
 import os
 import re
 import sys
-import warnings
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeAlias
 
 import onnx
+import onnx.parser
 
 from onnx2jax.core import InvalidModelError
+from onnx2jax.reader.external import LFS_POINTER
+from onnx2jax.reader.limits import MAX_NESTING, check_nesting
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -18,7 +21,7 @@ if TYPE_CHECKING:
 Source: TypeAlias = "str | os.PathLike[str] | bytes | IO[bytes] | onnx.ModelProto | onnx_ir.Model"
 
 _IMPOSTORS = {
-    rb"version https://git-lfs": "is a Git LFS pointer, not the model itself. Run `git lfs pull`",
+    LFS_POINTER: "is a Git LFS pointer, not the model itself. Run `git lfs pull`",
     rb"(?is)(\xef\xbb\xbf)?\s*<(!doctype|html|\?xml|head)": (
         "is an HTML page. Download the raw file, not the page that shows it"
     ),
@@ -29,9 +32,16 @@ _IMPOSTORS = {
     rb'(?s)....\x00{4}\{\s*"': "is a safetensors file, with weights but no graph. Export the model to ONNX",
     rb"GGUF": "is a GGUF file. Export the model to ONNX",
     rb"\x89HDF": "is an HDF5 file, such as a Keras model. Convert it to ONNX first",
+    rb"(?s)\x93NUMPY": "is a NumPy array, not a model",
     rb"\x1f\x8b": "is compressed with gzip. Decompress it first",
 }
-_TEXT_FORMATS = {rb"\s*\{": "json", rb"\s*<\s*\w+\s*:": "onnxtxt", rb"\s*(#|ir_version\s*:)": "textproto"}
+_FORMATS = {
+    rb"\x08": "protobuf",  # the field ir_version, which writers put first
+    rb"\s*\{": "json",
+    rb"\s*<\s*\w+\s*:": "onnxtxt",
+    rb"\s*ir_version\s*:": "textproto",
+}
+_COMMENTS = re.compile(rb"(\s*#.*)*+")
 
 
 def parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
@@ -62,6 +72,8 @@ def parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
         content = read()
     except (OSError, ValueError) as error:
         raise InvalidModelError(f"cannot read the open file: {error}") from None
+    if not isinstance(content, bytes):
+        raise InvalidModelError('the file does not give bytes. Open it with mode "rb", or pass its path')
     if isinstance(name, str) and os.path.isfile(name):
         return _from_bytes(content, f'"{name}"', Path(name).suffix), Path(os.path.abspath(name))
     return _from_bytes(content, "the file", ""), None
@@ -85,22 +97,39 @@ def _read(path: Path) -> bytes:
 def _from_bytes(content: bytes, label: str, suffix: str) -> onnx.ModelProto:
     if not content:
         raise InvalidModelError(f"{label} is empty. Download or export it again")
-    for magic, diagnosis in _IMPOSTORS.items():
-        if re.match(magic, content[:256]):
-            raise InvalidModelError(f"{label} {diagnosis}")
-    registry = onnx.serialization.registry
-    sniffed = next((name for start, name in _TEXT_FORMATS.items() if re.match(start, content[:256])), None)
+    try:
+        return _checked(_deserialized(content, label, suffix), label)
+    except InvalidModelError:
+        # Only now, since a real model can begin like one of these: its producer may be "ORTModule".
+        for magic, diagnosis in _IMPOSTORS.items():
+            if re.match(magic, content[:256]):
+                raise InvalidModelError(f"{label} {diagnosis}") from None
+        raise
+
+
+def _deserialized(content: bytes, label: str, suffix: str) -> onnx.ModelProto:
+    """The content decides the format, and failing that the file's suffix."""
+    content, registry = content.removeprefix(codecs.BOM_UTF8), onnx.serialization.registry
+    start = _COMMENTS.sub(b"", content[:4096], count=1)
+    sniffed = next((name for magic, name in _FORMATS.items() if re.match(magic, start)), None)
     form = sniffed or registry.get_format_from_file_extension(suffix.lower()) or "protobuf"
     try:
-        with warnings.catch_warnings(action="ignore"):  # onnx calls its text format experimental
-            text = content.removeprefix(b"\xef\xbb\xbf") if form != "protobuf" else content
-            proto = registry.get(form).deserialize_proto(text, onnx.ModelProto())
+        if form == "onnxtxt":  # the registry's reader warns that the format is experimental
+            return onnx.parser.parse_model(content.decode())
+        proto: onnx.ModelProto = registry.get(form).deserialize_proto(content, onnx.ModelProto())
     except Exception as error:  # each format's parser has errors of its own
+        if len(content) >= 2**31:
+            raise InvalidModelError(
+                f"{label} is over 2 GiB, which no ONNX file can be. If it holds a model's weights, "
+                "load the .onnx file beside it"
+            ) from None
+        if "depth" in str(error).lower():
+            check_nesting(MAX_NESTING + 1)
         detail = "" if form == "protobuf" else f" ({form}: {str(error)[:200]})"
         raise InvalidModelError(
             f"{label} is not an ONNX model, or is cut short or corrupt{detail}. Download or export it again"
         ) from None
-    return _checked(proto, label)
+    return proto
 
 
 def _checked(proto: onnx.ModelProto, label: str) -> onnx.ModelProto:

@@ -11,6 +11,7 @@ import onnx
 
 from onnx2jax.core import InvalidModelError, Kind, dtypes
 from onnx2jax.core.dtypes import DType
+from onnx2jax.reader.limits import check_rank
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def declared(name: str, proto: onnx.TypeProto) -> Declared:
                 break
     tensor = proto.sparse_tensor_type if proto.HasField("sparse_tensor_type") else proto.tensor_type
     dtype = dtypes.from_onnx(tensor.elem_type) if tensor.elem_type else None
+    check_rank(len(tensor.shape.dim))
     shape = tuple(map(_declared_size, tensor.shape.dim)) if tensor.HasField("shape") else None
     return Declared(name, (*kinds, "tensor"), dtype, shape)
 
@@ -123,6 +125,8 @@ def pruned(graph: OnnxGraph, given: Collection[str] = ()) -> OnnxGraph:
 def in_order(nodes: Sequence[OnnxNode]) -> tuple[OnnxNode, ...]:
     """Producers before consumers, and otherwise as in the file."""
     producer = {name: i for i, node in enumerate(nodes) for name in node.outputs}
+    if all(producer.get(name, -1) < i for i, node in enumerate(nodes) for name in node.needs):
+        return tuple(nodes)
     waiting = [{producer[name] for name in node.needs if name in producer} for node in nodes]
     consumers: list[list[int]] = [[] for _ in nodes]
     for i, producers in enumerate(waiting):

@@ -4,7 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import onnx
+from google.protobuf import message
 
+from onnx2jax.core import UnsupportedError
 from onnx2jax.core.dtypes import Array
 from onnx2jax.reader.convert import Converter
 from onnx2jax.reader.files import Source, parse
@@ -37,5 +39,10 @@ def read_model(source: Source, opaque: Iterable[tuple[str, str]] = ()) -> tuple[
     """The model and its weights. Calls of the functions named in `opaque` are not inlined."""
     proto, path = parse(source)
     arrays = detach_weights(proto, TensorReader(path))
-    # Protobuf frees nothing of a message until all of it goes, so the graph is made from a copy.
-    return OnnxModel.from_skeleton(proto.SerializeToString(deterministic=True), opaque), arrays
+    try:
+        # Protobuf frees nothing of a message until all of it goes, so the graph is made from a copy.
+        skeleton = proto.SerializeToString(deterministic=True)
+        del proto
+        return OnnxModel.from_skeleton(skeleton, opaque), arrays
+    except message.Error:
+        raise UnsupportedError("the graph is nested too deeply, or is too large, for protobuf") from None

@@ -1,4 +1,4 @@
-"""What the onnx package knows of an operator: its attributes, its arity and the types of its results."""
+"""What the onnx package knows of an operator: its attributes, its arity and its types."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -7,8 +7,10 @@ import onnx
 from onnx import AttributeProto
 from onnx.defs import OpSchema
 
-from onnx2jax.core import InvalidModelError, UnsupportedError
+from onnx2jax.core import InvalidModelError, Kind, ShapeError, UnsupportedError, dtypes
+from onnx2jax.core.dtypes import DType
 from onnx2jax.reader.graph import Declared, OnnxNode, declared
+from onnx2jax.reader.limits import MAX_RANK
 
 NEWEST_OPSETS = {
     "": 29,
@@ -74,6 +76,47 @@ def check_node(node: OnnxNode) -> None:
     ):
         if any(names[most:]):
             raise InvalidModelError(f"it has {len(names)} {what}, but at most {most} are allowed")
+    if node.operator == "If" and len({len(a.g.output) for a in node.attribute_protos}) > 1:
+        raise InvalidModelError("its branches have different numbers of outputs")
+
+
+def check_operand(node: OnnxNode, index: int, dtype: DType) -> None:
+    """Refuse a kind of element that the operator is not defined on, such as integers for Sqrt.
+
+    Another width of an allowed kind has an evident meaning, and so has what a later opset allows.
+    """
+    allowed = _allowed_kinds(node.domain, node.op_type, node.opset, index)
+    if allowed and _kind(dtype) not in allowed:
+        wide = [kind for kind in allowed if kind in _WIDE_KINDS] or allowed
+        raise ShapeError(
+            f'input {index} ("{node.inputs[index]}") is {dtypes.dtype_name(dtype)}, but the operator takes '
+            f"{' or '.join(wide)} there. Insert a Cast"
+        )
+
+
+_WIDE_KINDS = {"floats": "f", "integers": "iu", "complex numbers": "c", "booleans": "b", "strings": "O"}
+
+
+@lru_cache(maxsize=64)
+def _kind(dtype: DType) -> str:
+    """Each type that only stores quantized values is a kind of its own."""
+    if dtype in dtypes.STANDARD_FLOATS:
+        return "floats"
+    wide = (kind for kind, letters in _WIDE_KINDS.items() if dtype.kind in letters)
+    return dtype.name if dtypes.is_float(dtype) else next(wide, dtype.name)
+
+
+@lru_cache(maxsize=4096)
+def _allowed_kinds(domain: str, op_type: str, opset: int, index: int) -> tuple[str, ...]:
+    own = _schema(domain, op_type, opset)
+    if own is None or not own.inputs:
+        return ()
+    newest = _schema(domain, op_type, NEWEST_OPSETS[domain]) or own
+    name = own.inputs[min(index, len(own.inputs) - 1)].name
+    types = {text for x in (*own.inputs, *newest.inputs) if x.name == name for text in x.types}
+    elements = {text[len("tensor(") : -1].upper() for text in types if text.startswith("tensor(")}
+    codes = {code for element, code in onnx.TensorProto.DataType.items() if element in elements}
+    return tuple(sorted({_kind(onnx.helper.tensor_dtype_to_np_dtype(code)) for code in codes}))
 
 
 def infer_types(node: OnnxNode, inputs: Sequence[Declared | None]) -> list[Declared]:
@@ -81,9 +124,11 @@ def infer_types(node: OnnxNode, inputs: Sequence[Declared | None]) -> list[Decla
     outputs = [f"y{i}" for i in range(len(node.outputs))]
     found = [Declared(name) for name in node.outputs]
     schema = _schema(node.domain, node.op_type, node.opset)
-    if node.subgraphs:  # their results are the node's, after a loop's condition
-        results = node.subgraphs[0].outputs[-len(outputs) :]
-        return [Declared(x.name, y.kinds, y.dtype) for x, y in zip(found, results, strict=False)]
+    if node.op_type in ("If", "Loop", "Scan", "SequenceMap") and node.subgraphs:
+        results = node.subgraphs[0].outputs[node.op_type == "Loop" :]  # after a loop's condition
+        outer: tuple[Kind, ...] = ("sequence",) if node.op_type == "SequenceMap" else ()
+        typed = [Declared(x.name, outer + y.kinds, y.dtype) for x, y in zip(found, results, strict=False)]
+        return typed + found[len(typed) :]
     if schema is None:
         return found
     types = {f"x{i}": _type_proto(x) for i, x in enumerate(inputs) if x}
@@ -92,7 +137,7 @@ def infer_types(node: OnnxNode, inputs: Sequence[Declared | None]) -> list[Decla
     proto.attribute.extend(node.attribute_protos)
     try:
         inferred = onnx.shape_inference.infer_node_outputs(schema, proto, types)
-    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError, RuntimeError):
+    except Exception:  # C++ errors arrive as many types, and a call checks the node in any case
         return found
     return [
         declared(x.name, inferred[y]) if y in inferred else x for x, y in zip(found, outputs, strict=True)
@@ -101,7 +146,10 @@ def infer_types(node: OnnxNode, inputs: Sequence[Declared | None]) -> list[Decla
 
 def _type_proto(value: Declared) -> onnx.TypeProto:
     code = 0 if value.dtype is None else onnx.helper.np_dtype_to_tensor_dtype(value.dtype)
-    proto = onnx.helper.make_tensor_type_proto(code, value.shape)
+    shape = value.shape
+    if value.dtype == dtypes.INT64 and shape and len(shape) == 1 and isinstance(shape[0], int):
+        shape = (shape[0] if shape[0] <= 2 * MAX_RANK else None,)  # onnx may take the length for a rank
+    proto = onnx.helper.make_tensor_type_proto(code, shape)
     for kind in reversed(value.kinds[:-1]):
         wrap = (
             onnx.helper.make_optional_type_proto

@@ -1,7 +1,6 @@
 """Takes the weights out of a ModelProto. Each leaves a marker with a unique name, for `save` to refill."""
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +8,7 @@ import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
 from onnx2jax.core.dtypes import Array
+from onnx2jax.reader.limits import check_nesting
 from onnx2jax.reader.tensors import TensorReader
 
 _MARKER = "onnx2jax.weight"
@@ -21,22 +21,31 @@ class Holder:
     nodes: Iterable[NodeProto]
     graph: GraphProto | None = None
     prefix: str = ""
+    depth: int = 0
+    defaults: Iterable[AttributeProto] = ()  # of a function's attributes
+
+    @property
+    def attributes(self) -> list[AttributeProto]:
+        return [*(a for node in self.nodes for a in node.attribute), *self.defaults]
 
 
 def holders(model: ModelProto) -> Iterator[Holder]:
     """Outer ones first, so that the main graph's weights keep their names."""
     queue = [Holder(model.graph.node, model.graph)]
-    queue += [Holder(function.node, prefix=f"{function.name}/") for function in model.functions]
+    queue += [
+        Holder(f.node, prefix=f"{text_of(f.name)}/", defaults=f.attribute_proto) for f in model.functions
+    ]
     for holder in queue:
+        check_nesting(holder.depth)
         yield holder
-        for attribute in (a for node in holder.nodes for a in node.attribute):
+        for attribute in holder.attributes:
             for graph in [attribute.g] if attribute.HasField("g") else attribute.graphs:
-                queue.append(Holder(graph.node, graph, holder.prefix))
+                queue.append(Holder(graph.node, graph, holder.prefix, holder.depth + 1))
 
 
 def marked_tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
     for holder in holders(model):
-        values = (a.t for node in holder.nodes for a in node.attribute if a.HasField("t"))
+        values = (a.t for a in holder.attributes if a.HasField("t"))
         for tensor in (*(holder.graph.initializer if holder.graph else ()), *values):
             if (name := marker_of(tensor)) is not None:
                 yield name, tensor
@@ -79,19 +88,31 @@ def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
                 if array is not None:
                     attribute.CopyFrom(AttributeProto(name="value", type=AttributeProto.TENSOR))
                     detach(array, attribute.t, holder.prefix + text_of(node.output[0]))
-                elif attribute.HasField("t") and attribute.t.external_data:
-                    attribute.t.CopyFrom(onnx.numpy_helper.from_array(reader.dense(attribute.t)))
+                else:
+                    _make_inline(attribute, reader)
+        for attribute in holder.defaults:
+            _make_inline(attribute, reader)
     return arrays
 
 
+def _make_inline(attribute: AttributeProto, reader: TensorReader) -> None:
+    """This also leaves no marker that the file itself has written."""
+    if attribute.HasField("t") and attribute.t.external_data:
+        attribute.t.CopyFrom(onnx.numpy_helper.from_array(reader.dense(attribute.t)))
+
+
 def _large_value(attribute: AttributeProto, reader: TensorReader) -> Array | None:
-    if attribute.name == "value" and attribute.HasField("t") and math.prod(attribute.t.dims) > 1:
+    if attribute.name == "value" and attribute.HasField("t") and _has_several(attribute.t.dims):
         return reader.dense(attribute.t)
-    if attribute.name == "sparse_value" and math.prod(attribute.sparse_tensor.dims) > 1:
+    if attribute.name == "sparse_value" and _has_several(attribute.sparse_tensor.dims):
         return reader.sparse(attribute.sparse_tensor)
     if attribute.name == "value_floats" and len(attribute.floats) > 1:
         return np.array(attribute.floats, np.float32)
     return None
+
+
+def _has_several(dims: Sequence[int]) -> bool:
+    return min(dims, default=0) > 0 and max(dims) > 1
 
 
 def text_of(name: str | bytes) -> str:

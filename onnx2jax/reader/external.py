@@ -1,0 +1,89 @@
+"""The files of external data beside a model. Nothing is read from anywhere else."""
+
+import mmap
+import weakref
+from pathlib import Path
+
+import numpy as np
+from onnx import TensorProto
+
+from onnx2jax.core import InvalidModelError
+from onnx2jax.core.dtypes import Array
+
+LFS_POINTER = b"version https://git-lfs"
+# Each mapping holds a file descriptor, and a process may have as few as 256. Further files are read.
+MAX_MAPPED_FILES = 64
+_ALIGNMENT = 64  # of memory that JAX on CPU adopts without a copy
+
+
+def unmapped(array: Array) -> Array:
+    """`array`, or a copy if its memory is a file's. JAX may adopt that, and the file may then change."""
+    owner: object = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if not isinstance(owner, mmap.mmap):
+        return array
+    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
+    copy: Array = np.ndarray(array.shape, array.dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
+    copy[...] = array
+    return copy
+
+
+class ExternalData:
+    """Of the model at `path`, which is None for a source with no folder."""
+
+    def __init__(self, path: Path | None) -> None:
+        self._path = path
+        self._files: dict[str, Path] = {}
+        self._mappings: dict[Path, mmap.mmap] = {}
+
+    def bytes_of(self, tensor: TensorProto, count: int) -> Array:
+        """Memory-mapped, so that a tensor is read only as it is copied to its device."""
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
+        if location not in self._files:
+            self._files[location] = self._locate(location, tensor.name)
+        file = self._files[location]
+        if offset < 0 or int(entries.get("length") or 0) not in (0, count):
+            raise InvalidModelError(f'tensor "{tensor.name}" has a wrong offset or length in "{location}"')
+        if offset + count > (size := file.stat().st_size):
+            raise InvalidModelError(
+                f'"{location}" is cut short: tensor "{tensor.name}" ends at byte {offset + count:,}, '
+                f"but the file has {size:,}. Download it again"
+            )
+        if count < mmap.PAGESIZE or (mapping := self._mapping(file)) is None:
+            return np.fromfile(file, np.uint8, count, offset=offset)
+        data = np.frombuffer(mapping, np.uint8, count, offset)
+        if hasattr(mmap, "MADV_DONTNEED"):  # or the whole file would be resident beside its copy
+            lead = offset % mmap.PAGESIZE
+            weakref.finalize(data, mapping.madvise, mmap.MADV_DONTNEED, offset - lead, lead + count)
+        return data
+
+    def _mapping(self, file: Path) -> mmap.mmap | None:
+        if file not in self._mappings and len(self._mappings) < MAX_MAPPED_FILES:
+            with file.open("rb") as opened:
+                self._mappings[file] = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        return self._mappings.get(file)
+
+    def _locate(self, location: str, name: str) -> Path:
+        """A file must resolve inside the model's folder, or that of the model's link target.
+
+        The second is for the Hugging Face cache, where both are links into a folder of blobs.
+        """
+        subject = f'tensor "{name}" is stored in "{location}"'
+        if self._path is None:
+            raise InvalidModelError(f"{subject}, but this source has no folder. Load the model by its path")
+        folders = (self._path.parent.resolve(), self._path.resolve().parent)
+        escapes = InvalidModelError(f"{subject}, outside the model's folder. Put it beside the model")
+        if Path(location).is_absolute() or ".." in Path(location).parts:
+            raise escapes
+        for folder in folders:
+            if (folder / location).is_file():
+                file = (folder / location).resolve()
+                if not any(file.is_relative_to(allowed) for allowed in folders):
+                    raise escapes
+                with file.open("rb") as opened:
+                    if opened.read(len(LFS_POINTER)) == LFS_POINTER:
+                        raise InvalidModelError(f"{subject}, which is a Git LFS pointer. Run `git lfs pull`")
+                return file
+        raise InvalidModelError(f'{subject}, which is missing from "{folders[0]}". Copy or download it too')
