@@ -106,7 +106,7 @@ def _as_array(declared: Declared, given: object) -> Tensor:
         raise InputError(
             f'input "{declared.name}" must be an array of numbers, not {type(given).__name__}{advice}'
         )
-    return array
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 
 
 def _check_shape(declared: Declared, shape: tuple[int, ...]) -> None:

@@ -11,6 +11,7 @@ from onnx2jax.core import dtypes
 from onnx2jax.core.dtypes import Array
 from onnx2jax.lowering import types
 from onnx2jax.lowering.sub_byte import CARRIERS
+from onnx2jax.reader.external import unmapped
 from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.variant import Prepared, Variant
 
@@ -28,7 +29,7 @@ def to_leaf(array: Array, float_type: dtypes.DType | None) -> Tensor:
     if array.dtype.kind in "fc" and jax.dtypes.canonicalize_dtype(array.dtype) != array.dtype:
         return read_only(array.copy())
     with jax.core.eval_context():
-        leaf: jax.Array = jax.device_put(array, may_alias=False)
+        leaf: jax.Array = jax.device_put(unmapped(array))
         return leaf.block_until_ready()
 
 
