@@ -70,8 +70,7 @@ def _evaluate(
     graph: core.Graph, context: Context, inputs: Sequence[ArrayLike], weights: Mapping[str, ArrayLike] | None
 ) -> list[jax.Array]:
     arrays = {
-        x: types.enter(array, context.dtype(x.dtype))
-        for x, array in zip(graph.inputs, inputs, strict=True)
+        x: types.enter(array, context.dtype(x.dtype)) for x, array in zip(graph.inputs, inputs, strict=True)
     }
     uses = {value: len(users) for value, users in graph.users.items()}
     for node in graph.nodes:

@@ -84,7 +84,7 @@ def _bilinear(op: core.Bilinear, context: Context, y: jax.Array, a: jax.Array, b
         terms = [tangent(graph, y, other, d) for graph, other, d in sides if not isinstance(d, SymbolicZero)]
         return product(y, a, b), sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
 
-    return product(lax.stop_gradient(y), a, b)
+    return product(lax.stop_gradient(y), *varying_like((a, b), [y]))
 
 
 @lower.register

@@ -1,6 +1,7 @@
 """Elementwise ops."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -42,6 +43,19 @@ def _shift_right(x: jax.Array, y: jax.Array) -> jax.Array:
     return (lax.shift_right_arithmetic if dtypes.is_signed(x.dtype) else lax.shift_right_logical)(x, y)
 
 
+def _divided(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
+    """An integer over 0 gives what XLA defines: all bits set, and `x` remains.
+
+    It is spelled out because XLA on JAX 0.10 kills the process when it folds such a division of constants.
+    """
+    divide: Callable[[jax.Array, jax.Array], jax.Array] = getattr(lax, name)
+    if not dtypes.is_integer(x.dtype):
+        return divide(x, y)
+    is_zero = lax.eq(y, lax.full_like(y, 0))
+    result = divide(x, lax.select(is_zero, lax.full_like(y, 1), y))
+    return lax.select(is_zero, x if name == "rem" else ~lax.full_like(x, 0), result)
+
+
 # All other names are those of functions in `lax`.
 _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "abs": jnp.abs,
@@ -51,6 +65,8 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
     "xor": lax.bitwise_xor,
+    "div": partial(_divided, "div"),
+    "rem": partial(_divided, "rem"),
     "pow": _pow,
     "logaddexp": jnp.logaddexp,
     "shift_right": _shift_right,

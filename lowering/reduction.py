@@ -1,7 +1,7 @@
 """Reductions, windows and orderings."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -77,9 +77,20 @@ def _below_peak(x: jax.Array, axis: int) -> jax.Array:
     return sub_peak(x, jnp.max(lax.stop_gradient(x), axis, keepdims=True))
 
 
+@partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _plain_softmax(x: jax.Array, axis: int) -> jax.Array:
     powers = jnp.exp(_below_peak(x, axis))
     return powers / jnp.sum(powers, axis, keepdims=True)
+
+
+@_plain_softmax.defjvp
+def _plain_softmax_jvp(
+    axis: int, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """A fully masked row is NaN, which exported attention replaces with zeros. Its derivative is 0."""
+    y, change = _plain_softmax(primals[0], axis), tangents[0]
+    shares = jnp.where(jnp.isnan(y), 0, y)
+    return y, shares * (change - jnp.sum(shares * change, axis, keepdims=True))
 
 
 def _log_softmax(x: jax.Array, axis: int) -> jax.Array:

@@ -8,7 +8,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 
 def on_explicit_axes(arrays: Iterable[object]) -> list[jax.Array]:
-    """Those on a mesh with Explicit axes. Under `vmap` they may be split though their type does not show it."""
+    """Those on Explicit mesh axes. Under `vmap` they may be split without their type showing it."""
     return [x for x in arrays if isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes]
 
 

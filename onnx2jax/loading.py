@@ -48,12 +48,12 @@ def load(
         raise InputError("trainable= takes a function from a weight's name to True or False")
     chosen = Options(
         options.checked_outputs(outputs),
-        {name: _owned(name, value) for name, value in (constants or {}).items()},
-        options.checked_shapes(input_shapes or {}),
+        {name: _owned(name, value) for name, value in options.checked_dict("constants", constants).items()},
+        options.checked_shapes(options.checked_dict("input_shapes", input_shapes)),
         options.checked_precision(precision),
         options.checked_dtype(dtype),
         bool(optimize),
-        options.checked_custom_ops(custom_ops or {}),
+        options.checked_custom_ops(options.checked_dict("custom_ops", custom_ops)),
     )
     model, arrays = read_model(source, chosen.custom_ops)
     program = Program.create(model, arrays, chosen, trainable)

@@ -46,7 +46,7 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """In the order of a call's arguments. Inputs with a default, or fixed by `constants=`, are left out."""
+        """In the order of a call's arguments, without those that have a default or a fixed value."""
         return self._runtime.program.signature[0]
 
     @property
@@ -91,7 +91,7 @@ class Model:
     def apply(
         self, params: Params, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object
     ) -> Outputs:
-        """The model as a pure function of its params, for `jax.grad` and optimizers. Inputs are as in a call."""
+        """The model as a pure function of its params, for `jax.grad`. Inputs are as in a call."""
         return self.with_params(params)(*args, rng_key=rng_key, **kwargs)
 
     def with_params(self, params: Params) -> "Model":

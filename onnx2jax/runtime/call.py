@@ -16,6 +16,7 @@ from onnx2jax.runtime.program import Program, check_names
 from onnx2jax.runtime.weights import Weights
 
 MANY_SHAPES = 16
+_LIBRARIES = ("onnx2jax", "jax", "contextlib")  # whose frames lie between the user's call and a warning
 
 
 class Runtime:
@@ -115,8 +116,8 @@ class Runtime:
 
 
 def _user_level() -> int:
-    """The `stacklevel`, for our caller, of the nearest frame that is neither in this package nor in JAX."""
+    """The `stacklevel`, for our caller, of the nearest frame that is the user's."""
     frame, level = inspect.currentframe(), 0
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in ("onnx2jax", "jax"):
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame, level = frame.f_back, level + 1
     return level

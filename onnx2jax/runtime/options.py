@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
@@ -14,6 +14,9 @@ from onnx2jax.lowering import Context
 
 CustomOps: TypeAlias = Mapping[tuple[str, str], Callable[..., object]]
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]
+
+_Key = TypeVar("_Key")
+_Entry = TypeVar("_Entry")
 
 _PRECISIONS = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
 
@@ -38,7 +41,15 @@ class Options:
         return Context(self.precision, self.dtype if self.product_type is None else None)
 
 
+def checked_dict(option: str, given: Mapping[_Key, _Entry] | None) -> Mapping[_Key, _Entry]:
+    if not isinstance(given, Mapping | None):
+        raise InputError(f"{option}= takes a dict, not {type(given).__name__}")
+    return given or {}
+
+
 def checked_outputs(outputs: Iterable[str] | None) -> tuple[str, ...] | None:
+    if not isinstance(outputs, Iterable | None):
+        raise InputError(f"outputs= takes a list of tensor names, not {type(outputs).__name__}")
     names = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
     if names == ():
         raise InputError("outputs= is empty: name at least one tensor")

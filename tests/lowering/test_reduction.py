@@ -1,0 +1,36 @@
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from tests.models import assert_close, build, normal, onnxruntime
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+def test_exponentials_of_huge_products_stay_finite(optimize):
+    """The mean ends in a product, which XLA could fuse with the subtraction of the peak."""
+    x = np.repeat(normal(6, 1, 13, 13) ** 2 * 1e10, 100, 1)
+    body = """
+        p = GlobalAveragePool(x) f = Flatten(p) a = Softmax(f) b = LogSoftmax(f) c = ReduceLogSumExp(f, axes)
+        s = Softmax<axis=1>(f) d = MatMul(s, v)
+    """
+    constants = {"axes": [1], "v": np.ones((100, 2), np.float32)}
+    wants = {"a": 0.01, "b": -np.log(100), "c": x[:, 0].mean((1, 2))[:, None], "d": 1.0}
+    for name, want in wants.items():
+        got = onnx2jax.load(build(body, {"x": x}, constants, outputs=name), optimize=optimize)(x)
+        assert_close(got, np.broadcast_to(want, got.shape))
+
+
+def test_dilated_max_pool_gives_ties_to_the_first():
+    x = np.ones((1, 1, 3, 3), np.float32)
+    model = onnx2jax.load(
+        build("y = MaxPool<kernel_shape=[2,2], dilations=[2,2]>(x)", {"x": x}), optimize=False
+    )
+    assert_close(jax.grad(lambda x: model(x).sum())(x).ravel(), np.eye(9)[0])
+
+
+def test_dilated_max_pool_without_rewrites():
+    x = normal(2, 2, 7, 9)
+    body = "y = MaxPool<kernel_shape=[3,2], dilations=[2,3], strides=[2,3], pads=[1,0,2,1], ceil_mode=1>(x)"
+    proto = build(body, {"x": x})
+    assert_close(onnx2jax.load(proto, optimize=False)(x), *onnxruntime(proto, {"x": x}))

@@ -1,0 +1,71 @@
+import warnings
+
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from onnx2jax.runtime import call
+from tests.models import build, f32
+
+X = f32([-1, 1])
+
+
+def warnings_of(action):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        action()
+    assert {warning.filename for warning in caught} <= {__file__}
+    return [str(warning.message) for warning in caught]
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda model: model(X),
+        lambda model: model.run({"x": X})["y"],
+        lambda model: model.apply({}, X),
+        lambda model: jax.jit(model)(X),
+    ],
+)
+def test_noise_without_a_key_warns_once_at_the_callers_line(run):
+    model = onnx2jax.load(build("y = RandomNormalLike(x)", {"x": X}))
+    assert not warnings_of(lambda: model(X, rng_key=jax.random.key(1)))
+    (message,) = warnings_of(lambda: np.testing.assert_array_equal(run(model), run(model)))
+    assert "rng_key=" in message
+
+
+def test_float64_without_x64_warns_once():
+    model = onnx2jax.load(build("y = Neg(x)", {"x": X.astype(np.float64)}))
+    (message,) = warnings_of(lambda: (model(X), model(X)))
+    assert "jax_enable_x64" in message
+
+
+def test_many_shapes_warn_once():
+    model = onnx2jax.load(build("y = Cosh(x)", {"x": X}))
+
+    def trace(sizes):
+        return warnings_of(lambda: [jax.eval_shape(model, np.zeros(size, np.float32)) for size in sizes])
+
+    assert not trace([*range(1, call.MANY_SHAPES)] * 2)
+    (message,) = trace(range(call.MANY_SHAPES, call.MANY_SHAPES + 3))
+    assert "Pad the inputs" in message
+
+
+def named_model():
+    proto = build("a = Neg(x) y = Sqrt(a)", {"x": X})
+    proto.graph.node[0].name, proto.graph.node[1].name = "/block/flip", "/block/root"
+    return onnx2jax.load(proto)
+
+
+def test_node_names_reach_the_compiled_program():
+    """Profiles show each instruction's `op_name`."""
+    assert "block/root/sqrt" in named_model().lower(X).compile().as_text()
+
+
+@pytest.mark.parametrize("run", [lambda m: m(X), lambda m: jax.jit(lambda m, x: m(x))(m, X)])
+def test_debug_nans_names_the_node(run):
+    model = named_model()
+    model(X)
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="/block/root"):
+        run(model)
