@@ -1,0 +1,125 @@
+"""Cases of reductions, the softmax family and the normalisations."""
+
+import numpy as np
+
+from tests.differential.case import FLOATS, exclude
+
+_REDUCTIONS = ("Sum", "Prod", "Max", "Min", "Mean", "SumSquare", "L1", "L2", "LogSum", "LogSumExp")
+
+
+def reduce(c):
+    name = "Reduce" + c.pick(*_REDUCTIONS)
+    x = c.values(c.shape(), c.dtype(name, FLOATS) if "Log" in name else c.dtype(name))
+    x = np.asarray(abs(x)) if name == "ReduceLogSum" else x
+    x = np.asarray(np.sign(x)) if name == "ReduceProd" and x.size > 8 else x
+    is_extreme = name in ("ReduceMax", "ReduceMin") and x.size == 0
+    exclude(is_extreme and x.dtype.name in ("int64", "uint64"), "the extreme of no elements needs x64")
+    axes = c.maybe(c.axes(x.ndim, least=0), 0.8)
+    operand = c.sizes(axes) if c.schema(name).max_input > 1 else None
+    c.node(name, x, operand, axes=axes or None, keepdims=c.flag(), noop_with_empty_axes=c.flag())
+
+
+def arg_reduce(c):
+    name = c.pick("ArgMax", "ArgMin")
+    x = c.values(c.shape(1), c.dtype(name), 2)
+    axis = c.maybe(c.axis(x.ndim), 0.8)
+    exclude(x.shape[axis or 0] == 0, "an empty axis has no extreme")
+    c.node(name, x, axis=axis, keepdims=c.flag(), select_last_index=c.flag())
+
+
+def cumulative(c):
+    x = c.values(c.shape(1), c.dtype("CumSum"))
+    c.node(
+        "CumSum", x, c.sizes(c.axis(x.ndim), c.pick("int32", "int64")), exclusive=c.flag(), reverse=c.flag()
+    )
+
+
+def top_k(c):
+    x = c.values(c.shape(1), c.dtype("TopK"), 3)
+    axis = c.axis(x.ndim)
+    k = c.between(0, x.shape[axis])
+    c.node("TopK", x, c.sizes([k]) if c.opset >= 10 else None, outputs=2, k=k, axis=axis, largest=c.flag())
+
+
+def softmax(c):
+    name = c.pick("Softmax", "LogSoftmax", "Hardmax")
+    x = c.values(c.shape(1), c.dtype(name))
+    axis = c.maybe(c.axis(x.ndim), 0.8 if x.ndim > 1 else 1)
+    c.node(name, x * x.dtype.type(c.pick(1, 1, 60)), axis=axis)
+
+
+def loss(c):
+    name = c.pick("SoftmaxCrossEntropyLoss", "NegativeLogLikelihoodLoss")
+    x = c.values(c.shape(2, empty=0))
+    labels = c.rng.integers(0, x.shape[1], [x.shape[0], *x.shape[2:]])
+    weights = c.maybe(abs(c.values(x.shape[1:2])) + 0.5)
+    ignored = c.maybe(c.between(0, 3))
+    exclude((labels == ignored).all(), "a mean of no losses is undefined")
+    c.node(name, x, labels, weights, reduction=c.pick(None, "none", "sum"), ignore_index=ignored)
+
+
+def _spread(c, shape, dtype):
+    """Far apart, since a small variance magnifies rounding errors."""
+    return (c.rng.permutation(int(np.prod(shape))).reshape(shape) * 0.5 - np.prod(shape) / 4).astype(dtype)
+
+
+def _epsilon(c):
+    return c.pick(None, 1e-3, 0.5)
+
+
+def batch_norm(c):
+    x = _spread(c, c.shape(2), c.dtype("BatchNormalization"))
+    scale, bias, mean, variance = (c.values(x.shape[1:2], x.dtype) for _ in range(4))
+    training = c.opset >= 14 and x.size > 0 and c.chance(0.3)
+    c.node(
+        "BatchNormalization",
+        *(x, scale, bias, mean, abs(variance) + 0.5),
+        outputs=3 if training else 1,
+        epsilon=_epsilon(c),
+        momentum=c.maybe(0.75),
+        training_mode=int(training),
+    )
+
+
+def channel_norm(c):
+    name = c.pick("InstanceNormalization", "GroupNormalization")
+    groups, (batch, channels, *space) = c.between(1, 2), c.shape(3, empty=0)
+    x = _spread(c, [batch, groups * channels, *space], c.dtype(name))
+    exclude(np.prod(space) == 1, "ONNX Runtime scales before it subtracts, so a lone element does not cancel")
+    scale, bias = (c.values(x.shape[1:2], x.dtype) for _ in range(2))
+    c.node(name, x, scale, bias, epsilon=_epsilon(c), num_groups=groups)
+
+
+def layer_norm(c):
+    name = c.pick("LayerNormalization", "RMSNormalization")
+    x = _spread(c, c.shape(1), c.dtype(name))
+    axis = c.axis(x.ndim)
+    scale, bias = (c.values(c.pick(x.shape[axis:], c.stretchable(x.shape)), x.dtype) for _ in range(2))
+    outputs = c.between(1, c.schema(name).max_output)
+    bias = c.maybe(bias) if name == "LayerNormalization" else None
+    c.node(name, x, scale, bias, outputs=outputs, axis=axis, epsilon=_epsilon(c))
+
+
+def lp_norm(c):
+    x = c.values(c.shape(1), c.dtype("LpNormalization"))
+    c.node("LpNormalization", x, axis=c.maybe(c.axis(x.ndim)), p=c.pick(None, 1, 2))
+
+
+def mean_variance_norm(c):
+    x = _spread(c, c.several(4, 2, 3), "float32")
+    c.node("MeanVarianceNormalization", x, axes=c.maybe(c.axes(4, least=2)))
+
+
+def local_response_norm(c):
+    numbers = {key: c.maybe(c.pick(0.5, 1.0, 2.0)) for key in ("alpha", "beta", "bias")}
+    c.node("LRN", c.values(c.shape(4, 4, empty=0)), size=c.pick(1, 3, 5), **numbers)
+
+
+FAMILIES = {
+    "reductions": (*[reduce] * 6, arg_reduce, cumulative, top_k),
+    "softmax": (*[softmax] * 4, loss),
+    "normalisations": (
+        *[batch_norm, channel_norm, layer_norm] * 2,
+        *(lp_norm, mean_variance_norm, local_response_norm),
+    ),
+}
