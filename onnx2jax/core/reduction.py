@@ -157,7 +157,8 @@ reduce_max, reduce_min = partial(reduce, "max"), partial(reduce, "min")
 def reduce_mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
     axes = normalize_axes(axes, x.rank)
     total = reduce_sum(widen(x) if dtypes.is_float(x.dtype) else x, axes, keepdims)
-    return convert(total / product(x.shape[axis] for axis in axes), x.dtype)
+    count = product(x.shape[axis] for axis in axes)
+    return total if count == 0 and dtypes.is_integer(x.dtype) else convert(total / count, x.dtype)
 
 
 def argmax(x: Value, axis: int) -> Value:

@@ -121,3 +121,7 @@ def test_top_k_with_k_as_an_attribute_or_an_input():
 def test_top_k_of_too_few():
     with pytest.raises(onnx2jax.ShapeError, match="top 5 of 4"):
         onnx2jax.load(build("y, i = TopK(x, k)", {"x": normal(4)}, {"k": [5]}, symbolic=False))
+
+
+def test_mean_of_no_integers():
+    check("y = ReduceMean<axes=[0, 2]>(x)", {"x": integers(0, 9, 3, 4, 0)}, opset=13)
