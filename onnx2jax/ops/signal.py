@@ -6,10 +6,14 @@ A signal's last axis holds a real part and, if its size is 2, an imaginary one.
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from onnx2jax import core
 from onnx2jax.core import ShapeError, Size, Value, dtypes
 from onnx2jax.core.dtypes import FLOAT64
 from onnx2jax.ops.registry import Count, Fixed, Int, operator
+
+_SHORT_FRAME = 32
 
 
 def _check_positive(name: str, size: Size) -> None:
@@ -43,6 +47,18 @@ def _transform(x: Value, axis: int, length: Size, kept: Size, inverse: bool = Fa
     if x.shape[-1] == 1:  # these bins of a real signal are real, and noise there would flip their phase
         imaginary = core.where(core.along(_is_own_mirror(kept, length), axis, spectrum.rank), 0, imaginary)
     return core.stack([core.unary("real", spectrum), imaginary], -1)
+
+
+def _short_transform(frames: Value, length: int, kept: int) -> Value:
+    """Of real frames, as a product with the transform's matrix, which is faster than many tiny FFTs.
+
+    An FFT also gives exactly 0 + 0i for most bins of a constant frame, where ONNX Runtime leaves
+    rounding noise, as this does. Vocoders that take the phase as atan(imag / real) rely on that noise.
+    """
+    angles = np.outer(np.arange(length), np.arange(kept)) * (-math.tau / length)
+    return core.dot(
+        frames, core.constant(np.stack([np.cos(angles), np.sin(angles)], -1), frames.dtype), ([2], [0])
+    )
 
 
 def _real_inverse(x: Value, axis: int, length: Size) -> Value:
@@ -101,7 +117,10 @@ def stft(
     if window is not None:
         core.check_shape("the window", window, (length,))
         frames = frames * core.reshape(core.convert(window, frames.dtype), (length, 1))
-    return core.convert(_transform(frames, 2, length, length // 2 + 1 if onesided else length), x.dtype)
+    kept = length // 2 + 1 if onesided else length
+    if x.shape[-1] == 1 and isinstance(length, int) and length <= _SHORT_FRAME:
+        return core.convert(_short_transform(frames[..., 0], length, int(kept)), x.dtype)
+    return core.convert(_transform(frames, 2, length, kept), x.dtype)
 
 
 def _cosine_sum(size: Size, coefficients: Sequence[float], periodic: int, output_datatype: int) -> Value:

@@ -86,6 +86,17 @@ def test_stft_of_a_real_signal_without_its_last_axis():
     check("y = STFT(x, step, w)", {"x": normal(2, 20)}, {"step": 3, "w": normal(8)})
 
 
+def test_stft_of_long_frames():
+    check("y = STFT(x, step, w)", {"x": normal(2, 90, 1)}, {"step": 7, "w": normal(40)}, want=reference)
+
+
+def test_a_short_constant_frame_has_a_phase():
+    window = np.hanning(21)[:-1].astype(np.float32)
+    x = np.full((1, 20), 0.3, np.float32)
+    spectrum = np.asarray(onnx2jax.load(build("y = STFT(x, step, w)", {"x": x}, {"step": 5, "w": window}))(x))
+    assert spectrum.any(-1).all()
+
+
 def test_stft_counts_frames_symbolically():
     model = onnx2jax.load(build("y = STFT(x, step, w)", {"x": normal(1, 9, 1)}, {"step": 4, "w": normal(8)}))
     assert str(model.outputs[0].shape) == "(x0, x1//4 - 1, 5, 2)"
