@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Protocol
 
 import numpy as np
@@ -21,12 +21,16 @@ class Resolver(Protocol):
     """At load nothing can be read and sizes are invented. In a call it is the other way round."""
 
     can_read: bool
+    steps: int  # how many stages have run
 
     def read(self, value: Value, optional: bool) -> Array | None:
         """Compute `value` now. If it is a tracer: None when `optional`, else DynamicShapeError."""
 
     def keep(self, values: Sequence[Value]) -> None:
-        """End a stage that computes `values`, so that later stages start from them."""
+        """Compute `values` now if that can be done, so that later stages start from them.
+
+        The first gets a stage of its own, and so can be read even if the others are traced.
+        """
 
     def feed(self, array: Array) -> Value:
         """A constant that is an argument of its stage, so that other values reuse the compilation."""
@@ -41,6 +45,7 @@ class Scope:
     key: Value
     stream: int = 0  # tells the current node's random numbers from other nodes'
     branch_start: int | None = None  # the serial from which values are inside a run-time branch
+    claims: list[Value] | None = None  # what a compiled body has assumed, for its operator to check
 
 
 _scope: ContextVar[Scope] = ContextVar("scope")
@@ -57,6 +62,28 @@ def within(scope: Scope) -> Iterator[None]:
         yield
     finally:
         _scope.reset(token)
+
+
+@contextmanager
+def noting(claims: list[Value] | None) -> Iterator[None]:
+    with within(replace(current_scope(), claims=claims)):
+        yield
+
+
+def assume(claim: Value) -> bool:
+    """Whether to go on as if a boolean scalar were true. It is read if it can be.
+
+    In a compiled body it is noted for the operator around. If it is a tracer it stays unchecked,
+    so what relies on it must give NaN where it fails.
+    """
+    try:
+        data = try_read(claim)
+    except Undecided:
+        if (claims := current_scope().claims) is None:
+            raise
+        claims.append(claim)
+        return True
+    return data is None or bool(data)
 
 
 def try_read(value: Value, optional: bool = True) -> Array | None:

@@ -1,7 +1,9 @@
 """If."""
 
 from collections.abc import Sequence
+from copy import copy
 from dataclasses import replace
+from functools import reduce
 
 from onnx2jax import core
 from onnx2jax.core import (
@@ -27,6 +29,10 @@ def truth(condition: Value) -> Value:
     return core.reshape(condition, ())
 
 
+def all_hold(claims: Sequence[Value]) -> Value:
+    return reduce(Value.__and__, claims) if claims else core.constant(True)
+
+
 def either_type(a: TensorType, b: TensorType) -> TensorType:
     """At load, a type that describes both."""
     if a.dtype != b.dtype or len(a.shape) != len(b.shape):
@@ -42,27 +48,39 @@ def if_(condition: Static, *, then_branch: Subgraph, else_branch: Subgraph) -> S
     condition = truth(condition)
     if condition.data is None:
         start = next_serial()
-        sides = [_speculate(branch, start) for branch in (then_branch, else_branch)]
-        valid = [side for side in sides if side is not None]
-        if len(valid) == 2 and (joined := _join(condition, *valid, start=start)) is not None:
+        claims: tuple[list[Value], list[Value]] = [], []
+        sides = [_speculate(then_branch, start, claims[0]), _speculate(else_branch, start, claims[1])]
+        valid = [side for side in sides if isinstance(side, list)]
+        joined = _join(condition, *valid, start=start) if len(valid) == 2 else None
+        if joined is not None and (not any(claims) or _assume_taken(condition, *claims, start=start)):
             return joined
-        if valid and not core.current_scope().resolver.can_read:
+        scope = core.current_scope()
+        if valid and not scope.resolver.can_read:
             return [_either(a, b) for a, b in zip(valid[0], valid[-1], strict=True)]
+        if scope.branch_start is not None and not any(claims):
+            # A second expansion would give the same, and double the work at each level of nesting.
+            if isinstance(taken := sides[not core.read(condition)], Exception):
+                raise taken
+            return taken
     return (then_branch if core.read(condition) else else_branch)()
 
 
-def _speculate(branch: Subgraph, start: int) -> list[Item] | None:
-    """None if the branch is invalid for these shapes, or must read a value of its own."""
+def _speculate(branch: Subgraph, start: int, claims: list[Value]) -> list[Item] | Exception:
+    """The error if the branch is invalid for these shapes, or must read a value of its own."""
     scope = core.current_scope()
+    outermost = start if scope.branch_start is None else scope.branch_start
     try:
-        with core.within(
-            replace(scope, branch_start=start if scope.branch_start is None else scope.branch_start)
-        ):
+        with core.within(replace(scope, branch_start=outermost, claims=claims)):
             return branch()
     except SPECULATION_ERRORS as error:
         if isinstance(error, Undecided) and not scope.resolver.can_read:
             raise
-        return None
+        return copy(error)  # without its traceback, whose frames would keep a call's arrays alive
+
+
+def _assume_taken(condition: Value, first: list[Value], second: list[Value], *, start: int) -> bool:
+    """Whether the claims of the branch that is taken hold."""
+    return core.assume(*core.join_branches(condition, [all_hold(first)], [all_hold(second)], start))
 
 
 def _form(item: Item | None) -> object:

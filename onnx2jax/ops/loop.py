@@ -1,6 +1,6 @@
 """Loop: a scan, a masked scan or a while loop where the body compiles, and step by step where not."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import count
@@ -20,7 +20,7 @@ from onnx2jax.core import (
     dtypes,
 )
 from onnx2jax.core.graph import next_serial
-from onnx2jax.ops.branch import SPECULATION_ERRORS, either_type, truth
+from onnx2jax.ops.branch import SPECULATION_ERRORS, all_hold, either_type, truth
 from onnx2jax.ops.registry import Static, Subgraph, operator
 
 # A masked scan takes every trip, and reverse mode stores them all. A greater bound means "no bound".
@@ -51,16 +51,23 @@ class _Loop:
     limit: Value | None
     condition: Value | None  # without one, the body's own is ignored
     state: Sequence[Item]
+    wanted: Sequence[int]  # the positions, among the node's outputs, of the scan outputs that are used
 
     def step(self, index: Value, state: Sequence[Item]) -> tuple[Value, list[Item], list[Value]]:
         """Whether to go on, the next state, and this iteration's slices of the scan outputs."""
         go = core.constant(True)
+        # Some exporters declare these two as vectors of one element, and ONNX Runtime obliges.
+        ranks = zip((index, go), self.body.input_ranks, strict=False)
         with iteration(index):
-            results = self.body(index, go, *state)
-        if len(results) <= len(state):
-            raise InvalidModelError(f"its body must return a condition and {len(state)} values of state")
+            results = self.body(*(core.reshape(x, [1] * (rank == 1)) for x, rank in ranks), *state)
+        if len(results) <= max([len(state), *(i + 1 for i in self.wanted)]):
+            raise InvalidModelError("its body must return a condition, the state, and each scan output")
         go = go if self.condition is None else truth(tensors(results[:1])[0])
-        return go, results[1 : len(state) + 1], tensors(results[len(state) + 1 :])
+        return go, results[1 : len(state) + 1], tensors([results[i + 1] for i in self.wanted])
+
+    @property
+    def begin(self) -> Value:
+        return core.constant(True) if self.condition is None else self.condition
 
     @property
     def bound(self) -> Size | None:
@@ -72,26 +79,33 @@ class _Loop:
 
 
 @operator("Loop")
-def loop(limit: Static | None, condition: Static | None, *state: Item, body: Subgraph) -> Sequence[Item]:
+def loop(
+    limit: Static | None,
+    condition: Static | None,
+    *state: Item,
+    body: Subgraph,
+    output_count: int,
+    used_outputs: Collection[int],
+) -> Sequence[Item | None]:
     limit = None if limit is None else core.convert(core.reshape(limit, ()), dtypes.INT64)
-    if (
-        limit is not None
-        and limit.data is not None
-        and not core.holds_dims(limit)
-        and limit.data >= _NO_BOUND
-    ):
+    if limit is not None and not core.holds_dims(limit) and _is_true(limit >= _NO_BOUND):
         limit = None
     if condition is None and limit is None:  # would never end; ONNX Runtime heeds the body's condition
         condition = core.constant(True)
-    this = _Loop(body, limit, None if condition is None else truth(condition), state)
+    condition = None if condition is None else truth(condition)
+    if condition is not None and _is_true(~condition):
+        limit, condition = core.constant(0, dtypes.INT64), None
+    this = _Loop(body, limit, condition, state, [i for i in used_outputs if i >= len(state)])
     try:
-        return _compiled(this)
+        results = _compiled(this)
     except SPECULATION_ERRORS:
-        return _unrolled(this) if core.current_scope().resolver.can_read else _placeholders(this)
+        results = _unrolled(this) if core.current_scope().resolver.can_read else _placeholders(this)
+    placed = dict(zip([*range(len(state)), *this.wanted], results, strict=True))
+    return [placed.get(i) for i in range(output_count)]
 
 
-def _is_true(condition: Value | None) -> bool:
-    return condition is None or (condition.data is not None and bool(condition.data))
+def _is_true(condition: Value) -> bool:
+    return condition.data is not None and bool(condition.data)
 
 
 def _compiled(loop: _Loop) -> list[Item]:
@@ -104,16 +118,20 @@ def _compiled(loop: _Loop) -> list[Item]:
     initial = tensors([x for x in loop.state if not isinstance(x, core.TensorList)])
     carried = [core.parameter(x.type) for x in initial]
     rest = iter(carried)
-    state = [
-        core.Tail((), x.dtype, of=x) if isinstance(x, core.TensorList) else next(rest) for x in loop.state
+    state = [  # with copies, so that sequences that begin as one are told apart
+        core.Tail((), x.dtype, of=replace(x)) if isinstance(x, core.TensorList) else next(rest)
+        for x in loop.state
     ]
-    start = next_serial()
-    go, after, slices = loop.step(index, state)
-    updated, appended = _separate(loop.state, after)
+    start, claims = next_serial(), list[Value]()
+    with core.noting(claims):
+        go, after, slices = loop.step(index, state)
+    updated, appended = _separate(state, after)
     if any(old.type != new.type for old, new in zip(carried, updated, strict=True)):
         raise Undecided("the state changes shape")
-    traced = _Traced(index, going, carried, start, go, updated, slices + appended)
-    final, stacked = _iterate(loop, traced, initial)
+    traced = _Traced(index, going, initial, carried, start, go, updated, slices + appended)
+    if claims and not core.assume(_all_trips_hold(loop, traced, all_hold(claims))):
+        raise Undecided("a size differs from one trip to the next")
+    final, stacked = _iterate(loop, traced)
     lists, values = iter(stacked[len(slices) :]), iter(final)
     results = [
         _extended(x, next(lists)) if isinstance(x, core.TensorList) else next(values) for x in loop.state
@@ -125,7 +143,12 @@ def _separate(before: Sequence[Item], after: Sequence[Item]) -> tuple[list[Value
     """The new tensors of the state, and the one tensor appended to each of its sequences."""
     updated, appended = [], []
     for old, new in zip(before, after, strict=True):
-        if isinstance(new, core.Tail) and new.of is old and len(new.items) == 1:
+        if (
+            isinstance(new, core.Tail)
+            and isinstance(old, core.Tail)
+            and new.of is old.of
+            and len(new.items) == 1
+        ):
             appended.append(new.items[0])
         elif isinstance(new, Value) and isinstance(old, Value):
             updated.append(new)
@@ -145,6 +168,7 @@ class _Traced:
 
     index: Value
     going: Value
+    initial: list[Value]
     carried: list[Value]
     start: int
     go: Value
@@ -156,56 +180,90 @@ class _Traced:
         graph = core.close_body([self.going, self.index, *self.carried], outputs)
         return graph, graph.inputs[2 + len(self.carried) :]
 
+    def only(self, *needed: Value) -> "_Traced":
+        """With just the state that the condition and `needed` depend on. The rest may be traced."""
+        kept: list[int] = []
+        while True:
+            nodes = set(core.ancestors([self.go, *needed, *(self.updated[i] for i in kept)]))
+            reached = [i for i, x in enumerate(self.carried) if x.node in nodes]
+            if reached == kept:
+                initial, carried, updated = (
+                    [xs[i] for i in kept] for xs in (self.initial, self.carried, self.updated)
+                )
+                return replace(self, initial=initial, carried=carried, updated=updated, slices=[])
+            kept = reached
 
-def _iterate(loop: _Loop, body: _Traced, initial: list[Value]) -> tuple[Sequence[Value], Sequence[Value]]:
+
+def _while(loop: _Loop, body: _Traced) -> tuple[Value, ...]:
+    """The number of trips, then the final state."""
+    begin, go, trips = loop.begin, body.go, body.index + 1
+    if loop.limit is not None:
+        begin, go = begin & (loop.limit > 0), go & (trips < loop.limit)
+    graph, outer = body.closed([go, trips, *body.updated])
+    state = [begin, core.constant(0, dtypes.INT64), *body.initial]
+    return core.apply_many(core.While(graph), *state, *outer)[1:]
+
+
+def _all_trips_hold(loop: _Loop, body: _Traced, claim: Value) -> Value:
+    """Rehearses the loop up to the first trip on which `claim` fails."""
+    body = body.only(claim)
+    checking = replace(
+        body,
+        go=body.go & claim,
+        initial=[*body.initial, core.constant(True)],
+        carried=[*body.carried, core.parameter(claim.type)],
+        updated=[*body.updated, claim],
+    )
+    return _while(loop, checking)[-1]
+
+
+def _iterate(loop: _Loop, body: _Traced) -> tuple[Sequence[Value], Sequence[Value]]:
     """The final state and the scan outputs."""
-    begin = core.constant(True) if loop.condition is None else loop.condition
-    state = [begin, core.constant(0, dtypes.INT64), *initial]
+    state = [loop.begin, core.constant(0, dtypes.INT64), *body.initial]
+    step = [body.go, body.index + 1, *body.updated, *body.slices]
     count, bound = len(state), loop.bound
 
     def scan(length: Size, outputs: Sequence[Value]) -> tuple[Value, ...]:
         graph, outer = body.closed(outputs)
         return core.apply_many(core.Scan(graph, length, count, 0), *state, *outer)
 
-    step = [body.go, body.index + 1, *body.updated]
-    exits_early = not (_is_true(loop.condition) and _is_true(body.go))
+    exits_early = not (_is_true(loop.begin) and _is_true(body.go))
+    can_mask = bound is not None and core.at_most(bound, MAX_MASKED_TRIPS) is not False
+    deciding = body.only()
+    is_counted = not any(dtypes.is_float(x.dtype) for x in deciding.carried)
     if not exits_early and loop.limit is not None and (bound is not None or body.slices):
-        results = scan(core.read_size(core.maximum(loop.limit, 0)), [*step, *body.slices])
-        return results[2:count], results[count:]
-    if bound is not None and core.at_most(bound, MAX_MASKED_TRIPS) is not False:
+        results = scan(core.read_size(core.maximum(loop.limit, 0)), step)
+    elif body.slices and (is_counted or not can_mask):  # count the trips, then take them and keep the slices
+        results = scan(core.read_size(_while(loop, deciding)[0]), step)
+    elif bound is not None and can_mask:
         idle = [body.going, body.index, *body.carried, *(core.full(y.shape, 0, y.dtype) for y in body.slices)]
-        results = scan(bound, core.join_branches(body.going, [*step, *body.slices], idle, body.start))
+        results = scan(bound, core.join_branches(body.going, step, idle, body.start))
         trips = core.read_size(results[1]) if body.slices else 0
         return results[2:count], [core.narrow(y, 0, 0, trips) for y in results[count:]]
-    limit = loop.limit
-    graph, outer = body.closed(step if limit is None else [body.go & (step[1] < limit), *step[1:]])
-    results = core.apply_many(
-        core.While(graph), begin if limit is None else begin & (limit > 0), *state[1:], *outer
-    )
-    if body.slices:  # now that the number of trips is known, take them again and keep the slices
-        results = scan(core.read_size(results[1]), [*step, *body.slices])
+    else:
+        return _while(loop, body)[1:], []
     return results[2:count], results[count:]
 
 
 def _unrolled(loop: _Loop) -> list[Item]:
-    """With a known condition this is one long program. Otherwise each iteration is a stage."""
-    resolver = core.current_scope().resolver
+    """One long program if nothing is read. Otherwise each trip is staged, and like trips share programs."""
+    scope = core.current_scope()
+    resolver = scope.resolver
     limit = None if loop.limit is None else int(core.read(loop.limit))
-    go, state, rows = loop.condition, list(loop.state), list[list[Value]]()
-    staged = False
+    go, state, rows, before = loop.begin, list(loop.state), list[list[Value]](), resolver.steps
     for trip in count():
         if limit is not None and trip >= limit:
             break
-        if go is not None and go.data is None:
-            staged = True
+        staged = scope.branch_start is None and (go.data is None or resolver.steps > before)
+        if staged:
             resolver.keep(
                 [go, *(x for item in state for x in core.tensors_in(item)), *(rows[-1] if rows else ())]
             )
-        if go is not None and not core.read(go):
+        if not core.read(go):
             break
         if trip == MAX_UNROLLED_TRIPS:
             raise UnsupportedError(f"its body cannot be compiled as a loop, and runs over {trip:,} times")
-        index = np.array(trip, np.int64)
+        index, before = np.array(trip, np.int64), resolver.steps
         go, state, slices = loop.step(resolver.feed(index) if staged else core.constant(index), state)
         rows.append(slices)
     return [*state, *([core.stack(column) for column in zip(*rows, strict=True)] if rows else _no_rows(loop))]
@@ -214,9 +272,10 @@ def _unrolled(loop: _Loop) -> list[Item]:
 def _no_rows(loop: _Loop) -> list[Value]:
     """The scan outputs of no trips, with the shape that a first trip would give if that can be told."""
     try:
-        types = [y.type for y in loop.step(core.parameter(_COUNTER), loop.state)[2]]
+        with core.noting([]):
+            types = [y.type for y in loop.step(core.parameter(_COUNTER), loop.state)[2]]
     except SPECULATION_ERRORS:
-        declared = loop.body.output_dtypes[1 + len(loop.state) :]
+        declared = [loop.body.output_dtypes[i + 1] for i in loop.wanted]
         types = [TensorType(dtypes.FLOAT32 if dtype is None else dtype, ()) for dtype in declared]
     return [core.full((0, *type_.shape), 0, type_.dtype) for type_ in types]
 

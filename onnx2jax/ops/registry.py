@@ -3,7 +3,8 @@
 Inputs are positional; an omitted optional one is None. Attributes are keywords: ints, floats and
 strs, tuples of them, NumPy arrays for tensors, and Subgraphs. The keyword `output_count`, if the
 function has it, receives the node's number of outputs. A function may return more outputs than
-the node uses, at no cost.
+the node uses, at no cost. If one would cost a read, the keyword `used_outputs` gives the positions
+of those that are needed, and the others may be None.
 
 A function serves from its `since` opset until the next one registered. Attributes are checked
 against the node's own schema version first, so a version that only adds some needs no adapter.
@@ -56,6 +57,10 @@ class Subgraph(Protocol):
     """A graph attribute. Calling it expands the graph on these inputs, with outer names in scope."""
 
     def __call__(self, *inputs: Item) -> list[Item]: ...
+
+    @property
+    def input_ranks(self) -> Sequence[int | None]:
+        """As the file declares them."""
 
     @property
     def output_dtypes(self) -> Sequence[core.dtypes.DType | None]:

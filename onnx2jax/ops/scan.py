@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Undecided, Value, dtypes
+from onnx2jax.ops.branch import all_hold
 from onnx2jax.ops.loop import iteration, tensors
 from onnx2jax.ops.registry import Subgraph, operator
 
@@ -18,16 +19,26 @@ def _scan(body: core.Body, state: Sequence[Value], xs: Sequence[Value]) -> Seque
         with iteration(index):
             return body(index, *values[:count], *values[count + 1 :])
 
+    claims: list[Value] = []
+
+    def checked_step(*values: Value) -> Sequence[Value]:
+        with core.noting(claims):
+            return [*step(*values), *([~all_hold(claims)] if claims else [])]
+
     try:
-        return core.scan(step, state, [core.iota(length), *xs], length)
+        results = core.scan(checked_step, state, [core.iota(length), *xs], length)
+        if not claims:
+            return results
+        if core.assume(core.equal(core.reduce_sum(core.convert(results[-1], dtypes.INT64)), 0)):
+            return results[:-1]
     except Undecided:
         if length == 0 or not core.current_scope().resolver.can_read:
             raise
     rows = []
     for i in range(length):
-        results = step(*state, core.constant(i, dtypes.INT64), *(x[i] for x in xs))
-        state = results[:count]
-        rows.append(results[count:])
+        row = step(*state, core.constant(i, dtypes.INT64), *(x[i] for x in xs))
+        state = row[:count]
+        rows.append(row[count:])
     return [*state, *(core.stack(column) for column in zip(*rows, strict=True))]
 
 
@@ -110,4 +121,5 @@ def gradient(
     """The reader supplies `function`, the part of the graph from `xs` and `zs` to `y`."""
     if len(inputs) != len(xs) + len(zs):
         raise ShapeError(f"xs and zs name {len(xs) + len(zs)} tensors, but there are {len(inputs)} inputs")
-    return core.grad(lambda *values: tensors(function(*values, *inputs[len(xs) :])), inputs[: len(xs)])
+    with core.noting(None):
+        return core.grad(lambda *values: tensors(function(*values, *inputs[len(xs) :])), inputs[: len(xs)])

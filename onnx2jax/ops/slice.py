@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from onnx2jax import core
 from onnx2jax.core import Dim, InvalidModelError, ShapeError, Size, Undecided, Value, dtypes
 from onnx2jax.ops.registry import Ints, Static, operator
@@ -66,13 +64,13 @@ def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> 
     """Only the length is read, so a moving window of one length is compiled once.
 
     Where start and end differ by a constant, the length is that unless the window leaves the axis.
-    A loop counter's range can prove that it does not. Under a transformation it is assumed, and
-    a window that does leave gives NaN.
+    A loop counter's range can prove that it does not. Otherwise it is assumed, which a direct call
+    checks. Under a transformation, a window that does leave gives NaN.
     """
-    whole, span = x.shape[axis], core.difference(end, start)
-    expected = (
-        None if span is None else core.max_size(core.ceil_div(span if step > 0 else -span, abs(step)), 0)
-    )
+    whole, stride = x.shape[axis], min(abs(step), _FAR)
+    span = core.difference(end, start) if step > 0 else core.difference(start, end)
+    # An end before the start may be negative, and so count from the axis's end.
+    expected = core.ceil_div(span, stride) if span is not None and core.at_most(0, span) else None
     if expected is not None and step == 1 and _is_inside(core.element(start), expected, whole):
         return core.dynamic_slice(x, axis, start, expected)
     start, end = (core.convert(index, dtypes.INT64) for index in (start, end))
@@ -80,15 +78,15 @@ def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> 
     last = whole if step > 0 else whole - 1
     start, end = core.clip(start, 0, last), core.clip(end, 0 if step > 0 else -1, last)
     distance = end - start if step > 0 else start - end
-    stride = min(abs(step), _FAR)
     length = core.where(distance > 0, (distance - 1) / stride + 1, 0)
-    if expected is not None and not core.current_scope().resolver.can_read:
+    size = None if expected is None else core.min_size(expected, core.ceil_div(whole, stride))
+    if size is not None and not core.current_scope().resolver.can_read:
         raise Undecided("the window may leave the axis")
-    known = core.read(length) if expected is None else core.try_read(length)
-    size = int(known) if known is not None else core.min_size(expected or 0, core.ceil_div(whole, stride))
-    if known is not None and step == 1:
-        return core.dynamic_slice(x, axis, start, size)
-    positions = start + core.iota(size) * (stride * int(np.sign(step)))
+    if size is None or not core.assume(core.equal(length, size)):
+        size = int(core.read(length))
+        if step == 1:
+            return core.dynamic_slice(x, axis, start, size)
+    positions = start + core.iota(size) * (stride if step > 0 else -stride)
     return core.gather(x, [core.where(core.equal(length, size), positions, -1)], axis)
 
 

@@ -35,9 +35,10 @@ class Planner:
         self._program, self._plans, self._arguments, self._run = program, plans, arguments, run
         self._taken = iter(taken)
         self._expansion = Expansion(program.operators)
-        self._key = core.parameter(core.KEY, "rng_key")
+        self._key = core.parameter(core.KEY)
         self._places: dict[Value, int | Array] = {}  # where the call has each value that is computed
         self._count = 0
+        self.steps = 0
 
     def plan(self, branches: "Cache[Hashable, Step | Ending]", signature: Hashable) -> Ending:
         self._branches, self._outcome = branches, signature
@@ -68,10 +69,10 @@ class Planner:
         return None if data is None else data.astype(value.dtype)
 
     def keep(self, values: Sequence[Value]) -> None:
-        needed = core.ancestors(values, self._places)
-        if any(isinstance(node.op, core.Parameter) for node in needed):
-            raise Undecided("a loop inside a compiled loop must run step by step")
-        self._compute([*(x for x in values if x.node.varies), *self._frontier(needed)])
+        for group in (values[:1], values[1:]):
+            needed = core.ancestors(group, self._places)
+            if not any(isinstance(node.op, core.Parameter) for node in needed):
+                self._compute([*(x for x in group if x.node.varies), *self._frontier(needed, values)])
 
     def feed(self, array: Array) -> Value:
         value = core.parameter(core.TensorType(array.dtype, array.shape))
@@ -90,10 +91,10 @@ class Planner:
         place = self._places[value]
         return self._arguments.arrays[place] if isinstance(place, int) else place
 
-    def _frontier(self, computed: list[Node]) -> list[Value]:
-        """What later stages will want of these nodes. Anything missed is computed again, so this is only for speed."""
+    def _frontier(self, computed: list[Node], own: Sequence[Value] = ()) -> list[Value]:
+        """What later stages will want of these nodes. Only for speed: what it misses is computed again."""
         inside = {y for node in computed for y in node.outputs if node.varies}
-        live = self._expansion.live_values()
+        live = [*self._expansion.live_values(), *own]
         later = core.ancestors(live, inside | self._places.keys())
         wanted = {*live, *(x for node in later for x in node.inputs)}
         # The reading operator's own values are not live yet, and a loop is costly to repeat.
@@ -126,6 +127,7 @@ class Planner:
             known = self._branches.add(self._outcome, step)
             step = known if isinstance(known, Step) else step
             outcome = self._run(step)
+        self.steps += 1
         self._place(outputs)
         self._branches, self._outcome = step.following, outcome
 
@@ -156,19 +158,22 @@ class Planner:
             return lambda arrays: sub_byte.exposed(arrays[place], dtype)
         return (lambda arrays: arrays[place][()]) if isinstance(item, core.Boxed) else itemgetter(place)
 
-    def _traced_error(self, value: Value) -> DynamicShapeError:
-        ops = {node.op: node.outputs[0] for node in core.ancestors([value])}
-        inputs = [
-            op.name
-            for op, x in ops.items()
-            if isinstance(op, core.Parameter) and op.name and is_traced(self._array(x))
-        ]
+    def _traced_error(self, value: Value) -> DynamicShapeError | Undecided:
+        sources = {
+            node.op.name: node.outputs[0]
+            for node in core.ancestors([value])
+            if isinstance(node.op, core.Parameter) and node.op.name
+        }
+        if self._arguments.sizes and not sources:
+            return Undecided("a value is needed that depends on symbolic sizes")
+        inputs = [name for name, x in sources.items() if is_traced(self._array(x))]
         ways = "Call the model outside jax.jit and jax.vmap, or end it earlier with load(..., outputs=[...])"
         if not inputs:
-            return DynamicShapeError(f"a size here depends on weights, which are traced. {ways}")
-        listed = ", ".join(f'"{name}"' for name in inputs)
+            cause = "rng_key or the weights" if self._key in core.Graph((), (value,)).users else "the weights"
+            return DynamicShapeError(f"a size here depends on {cause}, which are traced. {ways}")
+        listed, verb = ", ".join(f'"{name}"' for name in inputs), "are" if inputs[1:] else "is"
         return DynamicShapeError(
-            f"a size here depends on the values of input {listed}, which {'is' if len(inputs) == 1 else 'are'} "
+            f"a size here depends on the values of input {listed}, which {verb} "
             f'traced. {ways}, or fix the input with load(..., constants={{"{inputs[0]}": ...}})'
         )
 
