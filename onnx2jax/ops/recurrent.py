@@ -282,10 +282,12 @@ def run_lstm(
     peepholes = None if p is None else layer.split(layer.weights("P", p, 3), 3)
 
     def cell(d: int, projected: Value, hidden: Value, memory: Value) -> list[Value]:
-        (f, g, h), gates = functions[d], layer.split(projected + recur(hidden, d), 4)
+        (f, g, h), total = functions[d], projected + recur(hidden, d)
+        gates = layer.split(total, 4)
+        together = layer.split(f(total[:, : 3 * layer.hidden_size]), 3)  # one kernel in each step, not three
 
         def gate(index: int, seen: Value) -> Value:
-            return f(gates[index] if peepholes is None else gates[index] + peepholes[index][d] * seen)
+            return together[index] if peepholes is None else f(gates[index] + peepholes[index][d] * seen)
 
         admit = gate(0, memory)
         memory = (1 - admit if input_forget else gate(2, memory)) * memory + admit * g(gates[3])
