@@ -26,6 +26,8 @@ MAX_PRECOMPUTED_SIZE = 2**18
 
 # The name of the ONNX node being expanded. New nodes remember it, for errors and profiles.
 origin: ContextVar[str] = ContextVar("origin", default="")
+# Told of the op of each new node, so that an expansion can bound its work.
+meter: ContextVar[Callable[[Op], None] | None] = ContextVar("meter", default=None)
 next_serial: Callable[[], int] = itertools.count().__next__
 
 
@@ -55,6 +57,8 @@ class Node:
     __slots__ = ("inputs", "op", "origin", "outputs", "serial", "varies")
 
     def __init__(self, op: Op, inputs: tuple[Value, ...], types: Iterable[TensorType]) -> None:
+        if (charge := meter.get()) is not None:
+            charge(op)
         self.op = op
         self.inputs = inputs
         self.outputs = tuple(Value(self, type_) for type_ in types)

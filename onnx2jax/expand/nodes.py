@@ -1,9 +1,11 @@
 """Calls the operator of one node. Every error of an operator gets the node's name here."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TypeAlias
+from functools import lru_cache
+from types import NoneType, UnionType
+from typing import TypeAlias, Union, get_args, get_origin, get_type_hints
 
 from onnx2jax import core
 from onnx2jax.core import (
@@ -14,13 +16,25 @@ from onnx2jax.core import (
     UnsupportedError,
     Value,
 )
+from onnx2jax.core.checks import check_sizes
 from onnx2jax.core.graph import origin
-from onnx2jax.ops.registry import OPERATORS, Operator, Subgraph, find_operator
+from onnx2jax.ops.registry import MICROSOFT, OPERATORS, Operator, Subgraph, find_operator
 from onnx2jax.reader import OnnxGraph, OnnxNode
+from onnx2jax.reader.limits import check_rank
+from onnx2jax.reader.schemas import check_operand
 
 Operators: TypeAlias = Mapping[tuple[str, str], Operator]  # a user's own, which come first
 
 _KINDS = {core.TensorList: "a sequence", core.Maybe: "an optional", core.Boxed: "a map", Value: "a tensor"}
+_MALFORMED = (
+    ArithmeticError,
+    AttributeError,
+    LookupError,
+    MemoryError,
+    RecursionError,
+    TypeError,
+    ValueError,
+)
 
 
 def operator_of(node: OnnxNode, custom: Operators) -> Operator | None:
@@ -53,14 +67,42 @@ def naming(node: OnnxNode) -> Iterator[None]:
         raise type(error)(f"{node}: {error}") from error.__cause__
     except core.Undecided as error:
         raise core.Undecided(f"{node}: {error}") from None
-    except (ArithmeticError, LookupError, MemoryError, TypeError, ValueError) as error:
+    except _MALFORMED as error:
         raise InvalidModelError(f"{node}: its inputs or attributes are malformed ({error!r})") from error
     finally:
         origin.reset(token)
 
 
+def check_against_schema(node: OnnxNode, operator: Operator, inputs: Sequence[Item | None]) -> None:
+    """For our own operators. A user's may take whatever it likes."""
+    for index, item in enumerate(inputs):
+        if isinstance(item, Value):
+            check_operand(node, index, item.dtype)
+    if node.domain == MICROSOFT:  # the onnx package has no schemas to check these attributes by
+        for name, hint in _hints(operator.function).items():
+            if name in node.attributes and not _is_a(node.attributes[name], hint):
+                raise InvalidModelError(f'attribute "{name}" has the wrong type')
+
+
+_hints = lru_cache(maxsize=256)(get_type_hints)
+
+
+def _is_a(value: object, hint: object) -> bool:
+    if get_origin(hint) in (Union, UnionType):
+        return any(_is_a(value, member) for member in get_args(hint))
+    if get_origin(hint) is Sequence:
+        return isinstance(value, tuple) and all(_is_a(x, *get_args(hint)) for x in value)
+    if hint is float:
+        return isinstance(value, int | float)
+    return type(value) is hint if hint in (int, str, NoneType) else True
+
+
 def call_operator(
-    node: OnnxNode, operator: Operator, inputs: Sequence[Item | None], bind: Callable[[OnnxGraph], Subgraph]
+    node: OnnxNode,
+    operator: Operator,
+    inputs: Sequence[Item | None],
+    bind: Callable[[OnnxGraph], Subgraph],
+    used: Collection[str],
 ) -> Sequence[Item | None]:
     inputs = list(inputs)
     while inputs and inputs[-1] is None:
@@ -72,12 +114,18 @@ def call_operator(
     attributes = {key: bind(x) if isinstance(x, OnnxGraph) else x for key, x in node.attributes.items()}
     if "output_count" in operator.signature.parameters:
         attributes["output_count"] = len(node.outputs)
+    if "used_outputs" in operator.signature.parameters:
+        attributes["used_outputs"] = [index for index, name in enumerate(node.outputs) if name in used]
     _check_attributes(operator, attributes)
     result = operator.function(*arguments, **attributes)
     results = result if isinstance(result, Sequence) else [result]
     for index, name in enumerate(node.outputs):
-        if name and (index >= len(results) or results[index] is None):
+        if name and (index >= len(results) or (results[index] is None and name in used)):
             raise InvalidModelError(f'it has no output {index} ("{name}") with these inputs and attributes')
+    for y in results[: len(node.outputs)]:
+        if isinstance(y, Value):  # a chain of nodes could double either without end
+            check_rank(y.rank)
+            check_sizes(y.shape)
     return results
 
 

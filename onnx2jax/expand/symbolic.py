@@ -2,17 +2,20 @@
 
 import re
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from onnx2jax import core
 from onnx2jax.core import Dim, Item, Size, TensorType, Undecided, Value
 from onnx2jax.core.dtypes import Array
 from onnx2jax.core.graph import origin
+from onnx2jax.expand.budget import Budget, Exhausted
 from onnx2jax.expand.nodes import Operators, operator_of
 from onnx2jax.expand.walk import Expansion
 from onnx2jax.reader import Declared, OnnxGraph, OnnxNode
 from onnx2jax.reader.schemas import infer_types
+
+_MAX_SYMBOL = 200  # characters, so that a name alone never reaches the limit on a Dim
 
 
 def describe(name: str, item: Item) -> Declared:
@@ -33,12 +36,14 @@ class SymbolicExpansion(Expansion):
     """Its own Resolver. A tensor that it cannot make a value of is listed in `unknown` instead."""
 
     can_read = False
+    steps = 0
 
     def __init__(self, custom: Operators) -> None:
         super().__init__(custom)
         self.unknown: dict[str, Declared] = {}
         self.reads: list[tuple[str, Value]] = []  # which node wanted which value
         self._symbols: dict[str, int] = {}
+        self._budget = Budget()
 
     def read(self, value: Value, optional: bool) -> Array | None:
         self.reads.append((origin.get(), value))
@@ -66,8 +71,8 @@ class SymbolicExpansion(Expansion):
         self._symbols |= {size: 1 for x in inputs for size in x.shape or () if isinstance(size, str)}
 
         def size_of(name: str, axis: int, size: int | str | None) -> Size:
-            if size is None:
-                return self.new_symbol(f"{name}_dim{axis}")
+            if size is None or (isinstance(size, str) and len(size) > _MAX_SYMBOL):
+                return self.new_symbol(f"{name[-_MAX_SYMBOL:]}_dim{axis}")
             return core.symbol(size) if isinstance(size, str) else size
 
         return {
@@ -78,21 +83,35 @@ class SymbolicExpansion(Expansion):
 
     def expand_node(self, node: OnnxNode, items: ChainMap[str, Item]) -> None:
         try:
+            self._budget.visit(node)
             if operator_of(node, self.custom) and all(name in items for name in node.inputs if name):
-                return super().expand_node(node, items)
+                with self._budget.metered():
+                    return super().expand_node(node, items)
         except Undecided:
             pass
+        except Exhausted:
+            if len(self.frames) > 1:  # give up on the whole of the outermost node
+                raise
+        self._leave_open(node, items)
+
+    def _leave_open(self, node: OnnxNode, items: ChainMap[str, Item]) -> None:
         inputs = [describe(x, items[x]) if x in items else self.unknown.get(x) for x in node.inputs]
         for output in infer_types(node, inputs):
+            if not output.name:
+                continue
             if output.kinds != ("tensor",) or output.dtype is None or output.shape is None:
                 self.unknown[output.name] = replace(output, shape=None)
-            elif output.name:
+            else:
                 stem = re.sub(r"\W+", "_", output.name).strip("_")[-40:]
                 shape = [
                     self.new_symbol(f"{stem}_dim{i}") if not isinstance(n, int) else n
                     for i, n in enumerate(output.shape)
                 ]
                 items[output.name] = core.parameter(TensorType(output.dtype, tuple(shape)))
+
+    def used(self, node: OnnxNode) -> Collection[str]:
+        """Every tensor gets a shape."""
+        return [name for name in node.outputs if name]
 
     def results(self, graph: OnnxGraph, items: Mapping[str, Item]) -> list[Item]:
         if any(output.name not in items for output in graph.outputs):

@@ -1,13 +1,13 @@
 """The walk over a graph and its subgraphs."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Item, Value
 from onnx2jax.core.dtypes import DType
-from onnx2jax.expand.nodes import Operators, call_operator, naming, operator_of
+from onnx2jax.expand.nodes import Operators, call_operator, check_against_schema, naming, operator_of
 from onnx2jax.reader import OnnxGraph, OnnxNode
 
 
@@ -43,12 +43,20 @@ class Expansion:
         assert operator is not None
         with naming(node), core.within(replace(core.current_scope(), stream=node.number)):
             inputs = [items[name] if name else None for name in node.inputs]
-            results = call_operator(node, operator, inputs, lambda graph: _Subgraph(self, graph))
+            if (node.domain, node.op_type) not in self.custom:
+                check_against_schema(node, operator, inputs)
+            results = call_operator(
+                node, operator, inputs, lambda graph: _Subgraph(self, graph), self.used(node)
+            )
         items.update(
             (name, item)
             for name, item in zip(node.outputs, results, strict=False)
             if name and item is not None
         )
+
+    def used(self, node: OnnxNode) -> Collection[str]:
+        """The outputs that the current node must give."""
+        return [name for name in node.outputs if name in self.frames[-1].graph.last_use]
 
     def results(self, graph: OnnxGraph, items: Mapping[str, Item]) -> list[Item]:
         return [items[output.name] for output in graph.outputs]
@@ -74,6 +82,10 @@ class _Subgraph:
             raise InvalidModelError(f"its subgraph takes {len(self.graph.inputs)} inputs, not {len(inputs)}")
         given = {x.name: item for x, item in zip(self.graph.inputs, inputs, strict=True)}
         return self.expansion.results(self.graph, self.expansion.run(self.graph, given))
+
+    @property
+    def input_ranks(self) -> Sequence[int | None]:
+        return [None if x.shape is None else len(x.shape) for x in self.graph.inputs]
 
     @property
     def output_dtypes(self) -> Sequence[DType | None]:

@@ -12,12 +12,15 @@ from onnx2jax.core import (
     Tail,
     TensorList,
     Undecided,
+    UnsupportedError,
     Value,
     dtypes,
 )
 from onnx2jax.core.dtypes import DType
 from onnx2jax.ops.loop import iteration, tensors
 from onnx2jax.ops.registry import Int, Static, Subgraph, operator
+
+MAX_SPLIT_PIECES = 2**20
 
 
 def _listed(items: Sequence[Value], dtype: DType) -> TensorList:
@@ -74,12 +77,20 @@ def sequence_erase(sequence: TensorList, position: Int | None = None) -> TensorL
     return TensorList(core.without(sequence.items, [index]), sequence.dtype)
 
 
+def _check_pieces(count: int) -> None:
+    if count > MAX_SPLIT_PIECES:
+        raise UnsupportedError(
+            f"it makes a sequence of over {MAX_SPLIT_PIECES:,} tensors, which is the limit"
+        )
+
+
 @operator("SplitToSequence", since=11)
 def split_to_sequence(
     x: Value, split: Static | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorList:
     axis = core.normalize_axis(axis, x.rank)
     if split is None and not keepdims:
+        _check_pieces(int(x.shape[axis]))
         return TensorList(tuple(core.unstack(x, axis)), x.dtype, core.moveaxis(x, axis, 0))
     sizes: Sequence[Size]
     if split is not None and split.rank:
@@ -88,6 +99,7 @@ def split_to_sequence(
         size, whole = 1 if split is None else int(core.read(split)), int(x.shape[axis])
         if size < 1:
             raise ShapeError(f"cannot split into pieces of size {size}")
+        _check_pieces(whole // size)
         sizes = [min(size, whole - start) for start in range(0, whole, size)]
     return TensorList(tuple(core.split(x, sizes, axis)), x.dtype)
 

@@ -48,7 +48,7 @@ def _schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
 
 @lru_cache(maxsize=1024)
 def _attribute_types(schema: OpSchema) -> dict[str, tuple[int, bool]]:
-    return {name: (known.type.value, known.required) for name, known in schema.attributes.items()}
+    return {name: (int(known.type), known.required) for name, known in schema.attributes.items()}
 
 
 def check_node(node: OnnxNode) -> None:

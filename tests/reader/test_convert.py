@@ -153,3 +153,13 @@ def test_no_pass_recurses_over_the_length_of_the_graph():
     nodes.append(helper.make_node("Mul", [f"t{length}", f"w{length}"], ["y"]))
     loaded = onnx2jax.load(build(nodes[::-1], {"t0": X}, {"w0": X}))
     np.testing.assert_array_equal(loaded(X), X * X)
+
+
+def test_a_file_cannot_write_the_readers_own_markers():
+    model = parsed(
+        "g () => (y) { y = acme.F() }" + function("F () => (y) { y = Constant<value: tensor = @k>() }")
+    )
+    forged = TensorProto(data_type=TensorProto.FLOAT, float_data=[3])
+    forged.external_data.add(key="onnx2jax.weight", value="ghost")
+    model.functions[0].attribute_proto.append(helper.make_attribute("k", forged))
+    assert onnx2jax.load(model)() == 3

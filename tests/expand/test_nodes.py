@@ -1,0 +1,67 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import onnx2jax
+from onnx2jax import InvalidModelError, ShapeError, UnsupportedError
+from tests.models import build, check, f32
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "allowed"),
+    [
+        ("y = Sqrt(x)", np.int32, "floats"),
+        ("y = Softmax(x)", np.int64, "floats"),
+        ("y = Sigmoid(x)", np.uint8, "floats"),
+        ("y = Exp(x)", ml_dtypes.float8_e4m3fn, "floats"),
+        ("y = And(x, x)", np.int32, "booleans"),
+        ("y = Not(x)", np.float32, "booleans"),
+        ("y = BitwiseXor(x, x)", np.float32, "integers"),
+        ("y = Add(x, x)", np.bool_, "floats or integers"),
+        ("y = Add(x, x)", object, "floats or integers"),
+        ("y = Less(x, x)", np.complex64, "floats or integers"),
+        ("y = Gather(x, x)", np.float32, "integers"),
+        ("y = Reshape(x, x)", np.float32, "integers"),
+        ("y = Where(x, x, x)", np.float32, "booleans"),
+    ],
+)
+def test_a_kind_of_operand_that_the_schema_forbids(body, dtype, allowed):
+    with pytest.raises(
+        ShapeError, match=rf'node "y".*\("x"\) is \w+, but the operator takes {allowed} there'
+    ):
+        onnx2jax.load(build(body, {"x": np.ones(2, dtype)}))
+
+
+def test_operands_are_checked_in_a_call_if_their_rank_was_unknown_at_load():
+    model = build("y = Sqrt(x)", {"x": np.int32(4)})
+    model.graph.input[0].type.tensor_type.ClearField("shape")
+    with pytest.raises(ShapeError, match="takes floats"):
+        onnx2jax.load(model)(4)
+
+
+def test_a_type_that_a_later_opset_allows():
+    check("y = Relu(x)", {"x": np.array([-1, 2], np.int32)}, opset=6, want=np.array([0, 2]))
+
+
+def test_a_users_operator_takes_any_type():
+    model = build("y = Sqrt(x)", {"x": np.int32(4)})
+    assert onnx2jax.load(model, custom_ops={("", "Sqrt"): lambda x: x // 2})(4) == 2
+
+
+@pytest.mark.parametrize("value", ['"0.5"', "[0.5]"])
+def test_attribute_types_of_an_operator_without_a_schema(value):
+    with pytest.raises(InvalidModelError, match='"alpha" has the wrong type'):
+        onnx2jax.load(build(f"y = com.microsoft.QuickGelu<alpha = {value}>(x)", {"x": f32([1])}))
+
+
+def test_all_unknown_operators_are_listed_at_once():
+    model = build("a = acme.Foo(x) b = acme.Foo(a) c = Gelu(b) y = Bar(c)", {"x": f32([1])}, opset=17)
+    with pytest.raises(
+        UnsupportedError, match=r"acme.Foo.* and 1 more; .*begins at opset 20; .*Bar.*custom_ops"
+    ):
+        onnx2jax.load(model)
+
+
+def test_an_error_names_the_node_and_the_shapes():
+    with pytest.raises(ShapeError, match=r'node "y" \(MatMul, opset 21\): .*float32\[2, 3\]'):
+        onnx2jax.load(build("y = MatMul(x, x)", {"x": np.ones((2, 3), np.float32)}, symbolic=False))
