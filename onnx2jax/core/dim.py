@@ -75,11 +75,15 @@ class Dim:
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
+        if other == 0:
+            return self
         return _collect([*self._terms.items(), *_terms(other).items()])
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
+        if other == 1:
+            return self
         return _collect(
             (tuple(sorted(m + n, key=_atom_order)), c * d)
             for m, c in self._terms.items()
@@ -145,7 +149,7 @@ def bounds(size: Size) -> tuple[float, float]:
 
 def at_most(a: Size, b: Size) -> bool | None:
     """Whether a ≤ b, or None if that is unknown."""
-    low, high = bounds(b - a)
+    low, high = (0, 0) if a == b else bounds(b - a)
     return True if low >= 0 else False if high < 0 else None
 
 
