@@ -35,7 +35,7 @@ def cold_start(case: Case, device: jax.Device, precision: str) -> dict[str, floa
     return figures
 
 
-def _peak_bytes() -> int:
+def peak_bytes() -> int:
     """On Linux `getrusage` starts from the parent's peak, so the kernel's own record is read there."""
     status = Path("/proc/self/status")
     if not status.exists():
@@ -46,13 +46,13 @@ def _peak_bytes() -> int:
 def _measure(path: str, inputs_path: str, precision: str) -> dict[str, float]:
     """An idle process has done its imports and compiled one trivial program."""
     jax.jit(lambda x: x + 1)(np.zeros(1, np.float32)).block_until_ready()
-    idle = _peak_bytes()
+    idle = peak_bytes()
 
     def first_result() -> object:
         model = onnx2jax.load(path, precision=precision)
         return model.run(read_inputs([inputs_path], model.inputs))
 
-    return {"seconds": time_once(first_result), "peak_bytes": _peak_bytes() - idle, "idle_bytes": idle}
+    return {"seconds": time_once(first_result), "peak_bytes": peak_bytes() - idle, "idle_bytes": idle}
 
 
 if __name__ == "__main__":
