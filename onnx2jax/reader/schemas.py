@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
+from typing import SupportsInt, cast
 
 import onnx
 from onnx import AttributeProto
@@ -48,7 +49,7 @@ def _schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
 
 @lru_cache(maxsize=1024)
 def _attribute_types(schema: OpSchema) -> dict[str, tuple[int, bool]]:
-    return {name: (int(known.type), known.required) for name, known in schema.attributes.items()}
+    return {name: (int(cast(SupportsInt, a.type)), a.required) for name, a in schema.attributes.items()}
 
 
 def check_node(node: OnnxNode) -> None:

@@ -15,7 +15,7 @@ from onnx2jax.ops.registry import OPERATORS, find_operator
 DOCS = Path(__file__).parents[2] / "docs"
 Option = onnx.defs.OpSchema.FormalParameterOption
 REQUIRED = inspect.Parameter.empty
-SUPPLIED = {"output_count", "function"}  # by the expansion, and by the reader for Gradient
+SUPPLIED = {"output_count", "used_outputs", "function"}  # by the expansion, and by the reader for Gradient
 
 SCHEMAS = {}
 for _schema in onnx.defs.get_all_schemas_with_history():

@@ -45,7 +45,7 @@ def test_normalizer(attributes, want):
 
 
 def test_numbers_are_refused():
-    with pytest.raises(onnx2jax.ShapeError, match="not defined for float32"):
+    with pytest.raises(onnx2jax.ShapeError, match="takes strings"):
         onnx2jax.load(build("y = StringConcat(x, x)", {"x": normal(2)}))
 
 
