@@ -78,7 +78,7 @@ def _evaluate(
         if isinstance(node.op, core.Weight) and weights is not None:
             results: Lowered = types.enter(weights[node.op.name], context.dtype(node.op.type.dtype))
         else:
-            results = _lower_node(node, context, operands)
+            results = _lower_node(node, _origin(graph, node), context, operands)
         arrays.update(zip(node.outputs, results if isinstance(results, Sequence) else [results], strict=True))
         for x in node.inputs:  # with jit disabled these are real buffers
             uses[x] -= 1
@@ -87,17 +87,23 @@ def _evaluate(
     return [arrays[y] for y in graph.outputs]
 
 
-def _lower_node(node: core.Node, context: Context, operands: Sequence[jax.Array]) -> Lowered:
+def _origin(graph: core.Graph, node: core.Node) -> str:
+    """A constant of the file belongs to no node, so it goes by its first user."""
+    user = graph.users.get(node.outputs[0], [None])[0]
+    return node.origin or (user.origin if user else "")
+
+
+def _lower_node(node: core.Node, origin: str, context: Context, operands: Sequence[jax.Array]) -> Lowered:
     try:
-        with jax.named_scope(_scope_name(node.origin)):
+        with jax.named_scope(_scope_name(origin)):
             return lower(node.op, context, *operands)
     except (Error, FloatingPointError) as error:  # the second is from jax_debug_nans
-        raise type(error)(f'node "{node.origin}": {error}') from None
+        raise type(error)(f'node "{origin}": {error}') from None
     except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
         if not context.sizes:
             raise
         raise core.ShapeError(
-            f'node "{node.origin}": cannot tell that the symbolic sizes fit ({str(error).splitlines()[0]}). '
+            f'node "{origin}": cannot tell that the symbolic sizes fit ({str(error).splitlines()[0]}). '
             "Fix those sizes, or give jax.export.symbolic_shape constraints that settle it"
         ) from None
 

@@ -27,7 +27,7 @@ def test_an_input_narrows_only_if_it_fits():
 def test_a_table_that_needs_64_bits_is_exact_or_refused(call, x64_at_load):
     with jax.enable_x64(x64_at_load):
         model = lookup(2**40 + np.arange(200))
-    with pytest.raises(onnx2jax.UnsupportedError, match="needs more than 32 bits"):
+    with pytest.raises(onnx2jax.UnsupportedError, match=r'node "[^"]+": .* needs more than 32 bits'):
         call(model, INDEX)
     with jax.enable_x64(True):
         assert_close(call(model, INDEX), 2**40 + INDEX)
