@@ -105,7 +105,7 @@ def power(x: Value, y: Value) -> Value:
 
 
 def _whole_power(x: Value, y: Value) -> Value:
-    """Exact, by squaring. Past an exponent of 63 only 0, 1 and -1 do not overflow, so its parity is enough."""
+    """Exact, by squaring. Past an exponent of 63 all but 0 and ±1 overflow, so its parity is enough."""
     count = core.where(abs(y) > 63, 62 + (y & 1), abs(y))
     result, square = core.full(x.shape, 1, x.dtype), x
     for bit in range(6):

@@ -12,7 +12,7 @@ def _times_kernel(rows: Value, kernel: Value, shape: core.Shape) -> Value:
 
 
 def patches(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
-    """For windows that do not overlap, such as 1×1 or a vision transformer's patches: no pixel is copied twice."""
+    """For windows that do not overlap, such as 1×1 or a vision transformer's patches."""
     x, split = pad_space(x, op.pads), [x.shape[0]]
     for axis, (width, stride, count) in enumerate(
         zip(kernel.shape, op.strides, shape[1:-1], strict=False), 1
@@ -28,7 +28,7 @@ def patches(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
 
 
 def im2col(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
-    """Copies each window into a row. It pays for few windows of many channels, where XLA's own kernel is slow."""
+    """Copies each window into a row. It pays for few windows of many channels."""
     x = pad_space(x, op.pads)
     positions = window_positions(x.shape[1:-1], kernel.shape[:-2], op.strides, op.dilations, shape[1:-1])
     return _times_kernel(stored(take_pixels(x, positions)), kernel, shape)

@@ -12,7 +12,7 @@ from onnx2jax.core import Conv, ConvTranspose, Value
 def by_phases(
     op: ConvTranspose, x: Value, kernel: Value, convolve: Callable[[Conv, Value, Value], Value]
 ) -> Value:
-    """For one group and no dilation. Output i * stride + phase takes kernel positions phase, phase + stride..."""
+    """For one group and no dilation. Output i * stride + p takes kernel positions p, p + stride..."""
     *window, inputs, outputs = kernel.shape
     rank, strides = len(window), op.strides
     lengths = [core.ceil_div(width, stride) for width, stride in zip(window, strides, strict=True)]

@@ -45,7 +45,7 @@ def only_user(graph: Graph, value: Value) -> Node | None:
 
 
 def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequence[Value]:
-    """The same op on new operands. Bodies go through the rule, and are traced anew so that work is hoisted."""
+    """The same op on new operands. Bodies go through the rule, and are traced anew to hoist work."""
 
     def body(graph: Graph, own: int) -> core.Body:
         outer = operands[len(operands) - len(graph.inputs) + own :]

@@ -11,7 +11,7 @@ from onnx2jax.core.dtypes import Array
 
 
 def stored(x: Value) -> Value:
-    """Computed once and kept in memory. XLA would otherwise redo its producer in every slice that reads it."""
+    """Computed once and kept. XLA would otherwise redo its producer in every slice that reads it."""
     return core.apply(core.Barrier(), x)
 
 
@@ -22,7 +22,7 @@ def pad_space(x: Value, pads: Sequence[tuple[Size, Size]]) -> Value:
 def taps(
     x: Value, window: Sequence[Size], strides: Sequence[int], dilations: Sequence[int], counts: Sequence[Size]
 ) -> Iterator[Value]:
-    """For each position in the window, in order, what `counts` windows see there. Entries are for all axes."""
+    """For each position in the window, what `counts` windows see there. Entries are for all axes."""
     for position in itertools.product(*map(range, window)):
         starts = tuple(i * dilation for i, dilation in zip(position, dilations, strict=True))
         yield core.apply(core.Slice(starts, tuple(counts), tuple(strides)), x)

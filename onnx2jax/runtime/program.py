@@ -96,7 +96,11 @@ class Program:
     def uses_float64(self) -> bool:
         if self.options.dtype is not None:
             return self.options.dtype == core.dtypes.FLOAT64
-        ends: tuple[Declared | TensorType, ...] = (*self.graph.inputs, *self.graph.outputs, *self.types.values())
+        ends: tuple[Declared | TensorType, ...] = (
+            *self.graph.inputs,
+            *self.graph.outputs,
+            *self.types.values(),
+        )
         return any(
             x.dtype is not None and x.dtype in (core.dtypes.FLOAT64, core.dtypes.COMPLEX128) for x in ends
         )

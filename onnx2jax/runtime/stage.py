@@ -96,8 +96,8 @@ class HostStage:
         if sizes or any(map(is_traced, inputs)):
             node = next(node for node in self.graph.nodes if node.inputs)
             raise UnsupportedError(
-                f'node "{node.origin}" works on strings, maps or images, so it runs on the host and cannot be '
-                "under jit, vmap or grad. Call the model directly, or select numeric tensors with "
+                f'node "{node.origin}" works on strings, maps or images, so it runs on the host and cannot '
+                "be under jit, vmap or grad. Call the model directly, or select numeric tensors with "
                 "load(..., outputs=[...])"
             )
         arrays = {
