@@ -108,11 +108,11 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
     """In at least float32: 1 + erf(x) cancels for negative x."""
     core.check_choice("approximate", approximate, ("none", "tanh"))
     wide = core.widen(x)
-    if approximate == "tanh":
-        curve = core.tanh(math.sqrt(2 / math.pi) * (wide + 0.044715 * core.integer_pow(wide, 3)))
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel
+        gate = core.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * core.integer_pow(wide, 3)))
     else:
-        curve = core.unary("erf", wide * math.sqrt(0.5))
-    return core.convert(0.5 * wide * (1 + curve), x.dtype)
+        gate = 0.5 * (1 + core.unary("erf", wide * math.sqrt(0.5)))
+    return core.convert(wide * gate, x.dtype)
 
 
 @operator("SwiGLU", since=28)
