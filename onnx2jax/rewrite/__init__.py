@@ -15,12 +15,13 @@ from onnx2jax.rewrite.late_division import divide_late
 from onnx2jax.rewrite.layout import sink_transposes
 from onnx2jax.rewrite.shared_heads import share_heads
 from onnx2jax.rewrite.simplify import simplify
+from onnx2jax.rewrite.spelled_softmax import recognise_softmax
 from onnx2jax.rewrite.strategies import cpu_strategies
 from onnx2jax.rewrite.transform import RuleMaker, apply_rule
 
 Target: TypeAlias = Literal["cpu", "accelerator"]
 
-_EVERYWHERE: tuple[RuleMaker, ...] = (simplify, sink_transposes, simplify, fold_affine)
+_EVERYWHERE: tuple[RuleMaker, ...] = (simplify, recognise_softmax, sink_transposes, simplify, fold_affine)
 _BY_TARGET: dict[Target, tuple[RuleMaker, ...]] = {
     "cpu": (
         byte_products,
