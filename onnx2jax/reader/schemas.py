@@ -85,9 +85,10 @@ def check_operand(node: OnnxNode, index: int, dtype: DType) -> None:
     """Refuse a kind of element that the operator is not defined on, such as integers for Sqrt.
 
     Another width of an allowed kind has an evident meaning, and so has what a later opset allows.
+    An operator that takes every wide kind only moves elements, so it can move narrow ones too.
     """
     allowed = _allowed_kinds(node.domain, node.op_type, node.opset, index)
-    if allowed and _kind(dtype) not in allowed:
+    if allowed and _kind(dtype) not in allowed and not all(kind in allowed for kind in _WIDE_KINDS):
         wide = [kind for kind in allowed if kind in _WIDE_KINDS] or allowed
         raise ShapeError(
             f'input {index} ("{node.inputs[index]}") is {dtypes.dtype_name(dtype)}, but the operator takes '
