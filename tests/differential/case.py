@@ -157,7 +157,8 @@ class Case:
             operands = [f"{name} = {x!r}" for name, x in {**self.inputs, **self.constants}.items()]
         model = packed([self])
         for tensor in model.graph.initializer:
-            tensor.ClearField("raw_data")
+            if len(tensor.raw_data) > 256:  # NumPy abridges it below
+                tensor.ClearField("raw_data")
         return "\n".join([onnx.printer.to_text(model), *operands])
 
 

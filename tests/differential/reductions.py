@@ -15,6 +15,8 @@ def reduce(c):
     is_extreme = name in ("ReduceMax", "ReduceMin") and x.size == 0
     exclude(is_extreme and x.dtype.name in ("int64", "uint64"), "the extreme of no elements needs x64")
     axes = c.maybe(c.axes(x.ndim, least=0), 0.8)
+    is_of_none = any(x.shape[axis] == 0 for axis in axes or range(x.ndim))
+    exclude(name == "ReduceMean" and x.dtype.kind == "f" and is_of_none, "the mean of none is undefined")
     operand = c.sizes(axes) if c.schema(name).max_input > 1 else None
     c.node(name, x, operand, axes=axes or None, keepdims=c.flag(), noop_with_empty_axes=c.flag())
 
