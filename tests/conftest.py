@@ -4,6 +4,8 @@ from collections import Counter
 
 from hypothesis import HealthCheck, Phase, settings
 
+from tests.models import reseed
+
 settings.register_profile(
     "quick",
     max_examples=100,
@@ -15,6 +17,15 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=3000, derandomize=False)
 settings.load_profile("quick")
+
+
+def pytest_collectstart():
+    reseed()
+
+
+def pytest_runtest_call():
+    """A test gets the same random arrays whatever ran before it."""
+    reseed()
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -10,7 +10,11 @@ from onnx.reference import ReferenceEvaluator
 
 import onnx2jax
 
-_rng = np.random.default_rng(0)
+rng = np.random.default_rng(0)
+
+
+def reseed():
+    rng.bit_generator.state = np.random.default_rng(0).bit_generator.state
 
 
 def f32(values):
@@ -18,11 +22,11 @@ def f32(values):
 
 
 def normal(*shape, dtype=np.float32):
-    return np.asarray(_rng.standard_normal(shape)).astype(dtype)
+    return np.asarray(rng.standard_normal(shape)).astype(dtype)
 
 
 def integers(low, high, *shape, dtype=np.int64):
-    return np.asarray(_rng.integers(low, high, shape)).astype(dtype)
+    return np.asarray(rng.integers(low, high, shape)).astype(dtype)
 
 
 def build(body, inputs, constants=None, *, outputs="y", opset=21, ml_opset=3, symbolic=True):

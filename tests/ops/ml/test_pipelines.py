@@ -10,11 +10,10 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.pipeline import make_pipeline
 
 import onnx2jax
-from tests.models import assert_close, onnxruntime
+from tests.models import assert_close, onnxruntime, rng
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
-rng = np.random.default_rng(0)
 X = rng.standard_normal((80, 4)).astype(np.float32)
 TARGET = X[:, 0] + X[:, 1] * X[:, 2]
 NAMES = np.array(["low", "high", "top"])
