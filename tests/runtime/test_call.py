@@ -54,18 +54,18 @@ def test_many_shapes_warn_once():
 
 def named_model():
     proto = build("a = Neg(x) y = Sqrt(a)", {"x": X})
-    proto.graph.node[0].name, proto.graph.node[1].name = "/block/flip", "/block/root"
+    proto.graph.node[0].name, proto.graph.node[1].name = "/block/flip", "/block/radical"
     return onnx2jax.load(proto)
 
 
 def test_node_names_reach_the_compiled_program():
     """Profiles show each instruction's `op_name`."""
-    assert "block/root/sqrt" in named_model().lower(X).compile().as_text()
+    assert "block/radical/sqrt" in named_model().lower(X).compile().as_text()
 
 
 @pytest.mark.parametrize("run", [lambda m: m(X), lambda m: jax.jit(lambda m, x: m(x))(m, X)])
 def test_debug_nans_names_the_node(run):
     model = named_model()
     model(X)
-    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="/block/root"):
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="/block/radical"):
         run(model)
