@@ -61,10 +61,6 @@ def sigmoid(x: Value) -> Value:
     return core.convert(core.sigmoid(core.widen(x)), x.dtype)
 
 
-def tanh(x: Value) -> Value:
-    return core.tanh(x)
-
-
 @operator("HardSigmoid")
 def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return core.clip(x * alpha + beta, 0, 1)

@@ -12,7 +12,7 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
-from onnx2jax.ops import activation
+from onnx2jax.ops.named_activation import find_activation
 from onnx2jax.ops.registry import operator
 
 # From a tensor and a direction's index, its product with that direction's matrix, for all gates.
@@ -20,30 +20,6 @@ Product: TypeAlias = Callable[[Value, int], Value]
 _Activation: TypeAlias = Callable[[Value], Value]
 # From a direction's index, one step's projected input and the states, the next states, the hidden one first.
 _Cell: TypeAlias = Callable[..., Sequence[Value]]
-
-
-def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    return alpha * x + beta
-
-
-def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return alpha * core.tanh(beta * x)
-
-
-# Each function, and the scaling values that it consumes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], tuple[str, ...]]] = {
-    "relu": (activation.relu, ()),
-    "tanh": (activation.tanh, ()),
-    "sigmoid": (activation.sigmoid, ()),
-    "affine": (_affine, ("alpha", "beta")),
-    "leakyrelu": (activation.leaky_relu, ("alpha",)),
-    "thresholdedrelu": (activation.thresholded_relu, ("alpha",)),
-    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
-    "hardsigmoid": (activation.hard_sigmoid, ("alpha", "beta")),
-    "elu": (activation.elu, ("alpha",)),
-    "softsign": (activation.softsign, ()),
-    "softplus": (activation.softplus, ()),
-}
 
 
 @dataclass(frozen=True)
@@ -77,10 +53,9 @@ class Layer:
         unused = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
         functions: list[_Activation] = []
         for name in names:
-            core.check_choice("an activation", name.lower(), _ACTIVATIONS)
-            function, needs = _ACTIVATIONS[name.lower()]
-            scaling = {need: unused[need].pop(0) for need in needs if unused[need]}
-            functions.append(partial(self._activate, partial(function, **scaling)))
+            named = find_activation(name)
+            scaling = {key: unused[key].pop(0) for key in named.parameters if unused.get(key)}
+            functions.append(partial(self._activate, partial(named.function, **scaling)))
         return [functions[:count], functions[count:]]
 
     def _activate(self, function: _Activation, x: Value) -> Value:

@@ -1,42 +1,24 @@
 """Products and convolutions that ONNX Runtime's optimizers have fused with their neighbours."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Value
-from onnx2jax.ops import activation as unary
+from onnx2jax.ops.activation import gelu
 from onnx2jax.ops.conv import conv
 from onnx2jax.ops.matmul import gemm
+from onnx2jax.ops.named_activation import find_activation
 from onnx2jax.ops.registry import MICROSOFT, operator
-
-# Each function, and the parameters that it takes.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Value], set[str]]] = {
-    "": (lambda x: x, set()),
-    "Relu": (unary.relu, set()),
-    "Tanh": (unary.tanh, set()),
-    "Sigmoid": (unary.sigmoid, set()),
-    "Softplus": (unary.softplus, set()),
-    "Softsign": (unary.softsign, set()),
-    "HardSwish": (unary.hard_swish, set()),
-    "Elu": (unary.elu, {"alpha"}),
-    "Celu": (unary.celu, {"alpha"}),
-    "LeakyRelu": (unary.leaky_relu, {"alpha"}),
-    "ThresholdedRelu": (unary.thresholded_relu, {"alpha"}),
-    "Selu": (unary.selu, {"alpha", "gamma"}),
-    "HardSigmoid": (unary.hard_sigmoid, {"alpha", "beta"}),
-    "Clip": (lambda x, alpha, beta: core.clip(x, alpha, beta), {"alpha", "beta"}),
-    "ScaledTanh": (lambda x, alpha, beta: alpha * core.tanh(beta * x), {"alpha", "beta"}),
-    "ParametricSoftplus": (lambda x, alpha, beta: alpha * unary.softplus(beta * x), {"alpha", "beta"}),
-}
 
 
 def _activate(x: Value, name: str, given: Mapping[str, float]) -> Value:
     """Parameters have no defaults here: the optimizer writes them all out."""
-    core.check_choice("activation", name, _ACTIVATIONS)
-    function, needed = _ACTIVATIONS[name]
-    if not needed <= given.keys():
-        raise InvalidModelError(f"the activation {name} needs {' and '.join(sorted(needed))}")
-    return function(x, **{key: given[key] for key in needed})
+    if not name:
+        return x
+    named = find_activation(name)
+    if not all(key in given for key in named.parameters):
+        raise InvalidModelError(f"the activation {name} needs {' and '.join(named.parameters)}")
+    return named.function(x, **{key: given[key] for key in named.parameters})
 
 
 def _as_matrices(x: Value, rows_first: int, transposed: int) -> Value:
@@ -156,4 +138,4 @@ def bias_split_gelu(x: Value, bias: Value) -> Value:
     core.check_rank("X", x, 3)
     core.check_shape("bias", bias, x.shape[-1:])
     left, right = core.split(x + core.broadcast_to(bias, x.shape), (x.shape[-1] // 2,) * 2, -1)
-    return left * unary.gelu(right)
+    return left * gelu(right)
