@@ -63,6 +63,7 @@ from onnx2jax.core.elementwise import (
     clip,
     compare,
     convert,
+    divide_exactly,
     equal,
     exp,
     floor,

@@ -267,6 +267,15 @@ def is_nan(x: Value) -> Value:
     return not_equal(x, x)
 
 
+def divide_exactly(x: Value, divisor: Operand) -> Value:
+    """The correctly rounded quotient, which decides ties.
+
+    XLA replaces a constant or broadcast divisor with a product by its rounded reciprocal. It cannot
+    when the divisor depends on `x`, as it does here in a way that changes no result.
+    """
+    return x / where(is_nan(x), x, divisor)
+
+
 exp, log, sqrt, rsqrt = (partial(unary, name) for name in ("exp", "log", "sqrt", "rsqrt"))
 tanh, sigmoid, floor, ceil = (partial(unary, name) for name in ("tanh", "logistic", "floor", "ceil"))
 stop_gradient = partial(unary, "stop_gradient")

@@ -1,7 +1,7 @@
 """Linear quantization per tensor, per axis and per block."""
 
 from onnx2jax import core
-from onnx2jax.core import InvalidModelError, Operand, ShapeError, Size, Value, dtypes
+from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
 from onnx2jax.core.dtypes import FLOAT32, INT32, UINT8, DType
 from onnx2jax.ops.cast import cast_to
 from onnx2jax.ops.registry import Fixed, operator
@@ -23,7 +23,7 @@ def quantize_linear(
     natural = scale.dtype if scale.dtype in dtypes.STANDARD_FLOATS else FLOAT32
     working = dtypes.from_onnx(precision) if precision else natural
     divisor = spread("the scale", _rounded_to(working, scale), x, axis, block_size)
-    steps = _rounded_to(working, divide_exactly(_rounded_to(working, x), divisor))
+    steps = _rounded_to(working, core.divide_exactly(_rounded_to(working, x), divisor))
     if dtypes.is_integer(dtype):
         steps = core.unary("round", steps)
     if zero_point is not None:
@@ -75,8 +75,8 @@ def dequantize(
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     x = core.widen(x)
     low, high = core.minimum(core.reduce_min(x), 0), core.maximum(core.reduce_max(x), 0)
-    scale = core.where(core.equal(low, high), 1, divide_exactly(high - low, 255))
-    zero_point = saturated(divide_exactly(-low, scale), UINT8)
+    scale = core.where(core.equal(low, high), 1, core.divide_exactly(high - low, 255))
+    zero_point = saturated(core.divide_exactly(-low, scale), UINT8)
     return quantize(x, scale, zero_point), scale, zero_point
 
 
@@ -94,15 +94,6 @@ def _quantized_dtype(zero_point: Value | None, output_dtype: int) -> DType:
             f"output_dtype is {dtypes.dtype_name(dtype)}, but the zero point is {zero_point}"
         )
     return zero_point.dtype
-
-
-def divide_exactly(x: Value, divisor: Operand) -> Value:
-    """The correctly rounded quotient, which decides ties.
-
-    XLA replaces a constant or broadcast divisor with a product by its rounded reciprocal. It cannot
-    when the divisor depends on `x`, as it does here in a way that changes no result.
-    """
-    return x / core.where(core.is_nan(x), x, divisor)
 
 
 def saturated(x: Value, dtype: DType) -> Value:

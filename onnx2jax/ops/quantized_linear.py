@@ -6,7 +6,7 @@ from onnx2jax import core
 from onnx2jax.core import Value
 from onnx2jax.core.dtypes import FLOAT32
 from onnx2jax.ops.conv import add_bias, conv
-from onnx2jax.ops.quantize import centered, divide_exactly, per_tensor, saturated, spread
+from onnx2jax.ops.quantize import centered, per_tensor, saturated, spread
 from onnx2jax.ops.registry import Fixed, operator
 
 
@@ -84,7 +84,7 @@ def qlinear_conv(
 
 def requantize(total: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
     """Integers in units of `scale`, quantized anew. The scales are divided first, as in other runtimes."""
-    ratio = divide_exactly(scale, core.widen(per_tensor("the result's scale", y_scale)))
+    ratio = core.divide_exactly(scale, core.widen(per_tensor("the result's scale", y_scale)))
     steps = core.unary("round", core.convert(total, FLOAT32) * core.broadcast_to(ratio, total.shape))
     return saturated(
         steps + core.convert(per_tensor("the result's zero point", y_zero), FLOAT32), y_zero.dtype

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from onnx2jax import core
 from onnx2jax.core import Size, Value
 from onnx2jax.ops.interpolation import REACH, Tap, clamped_index, filter_weight, is_within, neighbours
-from onnx2jax.ops.quantize import divide_exactly
 
 CROP = "tf_crop_and_resize"
 TRANSFORMS = (
@@ -47,21 +46,21 @@ class Stretch:
         gaps = core.constant(core.max_size(self.length - 1, 1), dtype)
         match self.transform:
             case "asymmetric":
-                return divide_exactly(i, self.scale)
+                return core.divide_exactly(i, self.scale)
             case "align_corners":
-                return divide_exactly(i * last, gaps)
+                return core.divide_exactly(i * last, gaps)
             case "tf_crop_and_resize":
                 start, end = self.region
-                spread = start * last + divide_exactly(i * (end - start) * last, gaps)
+                spread = start * last + core.divide_exactly(i * (end - start) * last, gaps)
                 return core.where(several, spread, 0.5 * (start + end) * last)
-        centres = divide_exactly(i + 0.5, self.scale)
+        centres = core.divide_exactly(i + 0.5, self.scale)
         match self.transform:
             case "tf_half_pixel_for_nn":
                 return centres
             case "pytorch_half_pixel":
                 return core.where(several, centres - 0.5, 0)
             case "half_pixel_symmetric":
-                shown = divide_exactly(core.constant(self.length, dtype), self.scale * self.size)
+                shown = core.divide_exactly(core.constant(self.length, dtype), self.scale * self.size)
                 return (last + 1) / 2 * (1 - shown) + centres - 0.5
         return centres - 0.5
 

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Size, Value, dtypes
 from onnx2jax.ops.interpolation import clamped_index, neighbours
-from onnx2jax.ops.quantize import divide_exactly
 from onnx2jax.ops.registry import operator
 from onnx2jax.ops.window import per_axis
 
@@ -104,7 +103,7 @@ def roi_align(
         lengths = [bottom - top, right - left]
         if transform == "output_half_pixel":
             lengths = [core.maximum(length, 1) for length in lengths]
-        widths = [divide_exactly(length, bins) for length, bins in zip(lengths, shape, strict=True)]
+        widths = [core.divide_exactly(length, bins) for length, bins in zip(lengths, shape, strict=True)]
         counts = [
             core.constant(sampling_ratio, box.dtype) if sampling_ratio else core.ceil(w) for w in widths
         ]
@@ -152,7 +151,7 @@ def roi_align_10(
 
 def _bin_spans(first: Value, last: Value, bins: int, size: Size) -> tuple[Value, Value]:
     """Where each bin starts and stops, when they share the elements from `first` to `last`."""
-    width = divide_exactly(core.maximum(last - first + 1, 1), bins)
+    width = core.divide_exactly(core.maximum(last - first + 1, 1), bins)
     i = core.iota(bins, first.dtype)
     return core.clip(core.floor(i * width) + first, 0, size), core.clip(
         core.ceil((i + 1) * width) + first, 0, size

@@ -6,7 +6,7 @@ from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import FLOAT32, DType
 from onnx2jax.ops.pool import average_pool
-from onnx2jax.ops.quantize import centered, dequantize, divide_exactly, per_tensor, quantize, saturated
+from onnx2jax.ops.quantize import centered, dequantize, per_tensor, quantize, saturated
 from onnx2jax.ops.quantized_linear import qlinear_conv, requantize
 from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
 from onnx2jax.ops.window import spatial_shape
@@ -28,7 +28,7 @@ def _quantized(y: Value, scale: Value, zero: Value | None, dtype: DType) -> Valu
 
 
 def _ratio(x: Value, y_scale: Value) -> Value:
-    return divide_exactly(x, per_tensor("the result's scale", y_scale))
+    return core.divide_exactly(x, per_tensor("the result's scale", y_scale))
 
 
 def _shifted(steps: Value, zero: Value | None, dtype: DType) -> Value:
