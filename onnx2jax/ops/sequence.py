@@ -8,7 +8,6 @@ from onnx2jax.core import (
     Item,
     Maybe,
     ShapeError,
-    Size,
     Tail,
     TensorList,
     Undecided,
@@ -77,30 +76,24 @@ def sequence_erase(sequence: TensorList, position: Int | None = None) -> TensorL
     return TensorList(core.without(sequence.items, [index]), sequence.dtype)
 
 
-def _check_pieces(count: int) -> None:
-    if count > MAX_SPLIT_PIECES:
-        raise UnsupportedError(
-            f"it makes a sequence of over {MAX_SPLIT_PIECES:,} tensors, which is the limit"
-        )
-
-
 @operator("SplitToSequence", since=11)
 def split_to_sequence(
     x: Value, split: Static | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorList:
+    """`keepdims=0` should count only without `split`, but PyTorch's unbind spells out the default of 1."""
     axis = core.normalize_axis(axis, x.rank)
-    if split is None and not keepdims:
-        _check_pieces(int(x.shape[axis]))
-        return TensorList(tuple(core.unstack(x, axis)), x.dtype, core.moveaxis(x, axis, 0))
-    sizes: Sequence[Size]
     if split is not None and split.rank:
-        sizes = core.read_sizes(split)
-    else:
-        size, whole = 1 if split is None else int(core.read(split)), int(x.shape[axis])
-        if size < 1:
-            raise ShapeError(f"cannot split into pieces of size {size}")
-        _check_pieces(whole // size)
-        sizes = [min(size, whole - start) for start in range(0, whole, size)]
+        return TensorList(tuple(core.split(x, core.read_sizes(split), axis)), x.dtype)
+    size, whole = 1 if split is None else int(core.read(split)), int(x.shape[axis])
+    if size < 1:
+        raise ShapeError(f"cannot split into pieces of size {size}")
+    if whole // size > MAX_SPLIT_PIECES:
+        raise UnsupportedError(
+            f"it makes a sequence of over {MAX_SPLIT_PIECES:,} tensors, which is the limit"
+        )
+    if size == 1 and not keepdims:
+        return TensorList(tuple(core.unstack(x, axis)), x.dtype, core.moveaxis(x, axis, 0))
+    sizes = [min(size, whole - start) for start in range(0, whole, size)]
     return TensorList(tuple(core.split(x, sizes, axis)), x.dtype)
 
 

@@ -29,10 +29,16 @@ def test_items_of_one_shape_take_a_traced_position():
 
 @pytest.mark.parametrize(
     "split",
-    ["(x)", "<axis=1, keepdims=0>(x)", "<axis=-1>(x, two)", "<axis=1, keepdims=0>(x, sizes)"],
+    [
+        "(x)",
+        "<axis=1, keepdims=0>(x)",
+        "<axis=1, keepdims=0>(x, one)",
+        "<axis=-1>(x, two)",
+        "<axis=1, keepdims=0>(x, each)",
+    ],
 )
 def test_split(split):
-    text = f"""g (float[a, b] x) => (y) <int64 two = {{2}}, int64[3] sizes = {{1, 0, 4}}> {{
+    text = f"""g (float[a, b] x) => (y) <int64 one = {{1}}, int64 two = {{2}}, int64[3] each = {{1, 0, 4}}> {{
         y = SplitToSequence{split}
     }}"""
     agree(text, (normal(2, 5),))
