@@ -18,8 +18,10 @@ def matmul_integer_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    scale = product_scale(a, a_scale, b, b_scale)
-    y = core.convert(matmul_integer(a, b, a_zero, b_zero), scale.dtype) * scale
+    """Both scales broadcast against the product: the optimizer that fuses them may have swapped the two."""
+    total, scale = matmul_integer(a, b, a_zero, b_zero), core.widen(a_scale) * core.widen(b_scale)
+    scale = core.reshape(scale, ()) if scale.size == 1 else scale
+    y = core.convert(total, scale.dtype) * core.broadcast_to(scale, total.shape)
     if bias is not None:
         y += core.broadcast_to(core.convert(bias, y.dtype), y.shape)
     return core.convert(y, a_scale.dtype)

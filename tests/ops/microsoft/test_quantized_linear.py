@@ -21,6 +21,13 @@ def test_products_with_float_results(shape):
     check("y = com.microsoft.DynamicQuantizeMatMul(a, b, sb, zb, bias)", {"a": normal(3, 9)}, operands(shape))
 
 
+@pytest.mark.parametrize(("a_shape", "b_shape"), [((4,), ()), ((4, 1), (4,)), ((1, 4), (4, 1))])
+def test_either_scale_may_be_of_the_rows_or_of_the_columns(a_shape, b_shape):
+    constants = operands(b_shape) | {"sa": normal(*a_shape)}
+    a = {"a": integers(0, 256, 4, 9, dtype=np.uint8)}
+    check("y = com.microsoft.MatMulIntegerToFloat(a, b, sa, sb)", a, constants)
+
+
 @pytest.mark.parametrize("rest", ["", ", c", ", c, sy, zy"])
 @pytest.mark.parametrize(("flip", "shape"), [(0, ()), (1, (4,))])
 def test_gemm(rest, flip, shape):
