@@ -144,7 +144,8 @@ def tree_ensemble_classifier(
     )
     forest, leaves = _read_nodes(nodes, class_treeids, class_nodeids)
     votes = _at_leaves(leaves, as_indices("class_ids", class_ids, len(labels)), weights)
-    has_one_score = len(labels) == 2 and len(np.unique(votes.targets)) == 1
+    # Its base value may be given once or twice. Two that differ are one for each class.
+    has_one_score = len(labels) == 2 and len(np.unique(votes.targets)) == 1 and len(np.unique(base)) <= 1
     is_probability = bool((weights >= 0).all())
     if has_one_score and votes.targets[0] == 0:
         check_length("base_values", base, 0, 1, 2)

@@ -48,6 +48,17 @@ def test_binary_classifier_with_two_scores_gives_the_top_class():
     np.testing.assert_array_equal(labels, np.array([5, 7])[np.argmax(scores, 1)])
 
 
+@pytest.mark.parametrize(("base", "want"), [([0.25, 0.25], [0.25, 0.75]), ([0.25, 2.0], [0.75, 2.0])])
+def test_one_score_with_two_base_values(base, want):
+    leaf = {
+        f"nodes_{name}": [0] for name in ("treeids", "nodeids", "featureids", "truenodeids", "falsenodeids")
+    }
+    leaf |= {"nodes_modes": ["LEAF"], "nodes_values": [0.0]} | votes("class", [(0, 0)], lambda *_: [0])
+    attributes = leaf | {"class_weights": [0.5], "classlabels_int64s": [5, 7], "base_values": base}
+    model = node("TreeEnsembleClassifier", outputs="label y", **attributes)
+    check_node(model, normal(1, 1), want=(np.array([7]), f32([want])))
+
+
 def test_a_tie_goes_to_the_first_class_whatever_the_order_of_the_votes():
     count = 100
     trees = {
