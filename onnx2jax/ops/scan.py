@@ -93,7 +93,8 @@ def scan_8(
 ) -> Sequence[Value]:
     """Every tensor has a batch axis first. Past a sequence's length the state stays and outputs are 0."""
     state, xs = _split(inputs, num_scan_inputs)
-    core.check_rank("a scanned input", xs[0], *range(2, 65))
+    if xs[0].rank < 2:
+        raise ShapeError(f"a scanned input is {xs[0]}, but needs a batch axis and a time axis")
     count, (batch, steps) = len(state), xs[0].shape[:2]
     backward = _one_each("directions", directions, xs)
 
