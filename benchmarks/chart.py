@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator, NullFormatter
 
 from benchmarks.measures import Figures
 from benchmarks.results import Result, figures_of
-from onnx2jax.runtime.specs import plain
+from onnx2jax.core.text import plain
 
 _COLORS = ("#1f6fb4", "#9a9a9a")
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from onnx2jax.runtime.specs import plain
+from onnx2jax.core.text import plain
 
 _CLEAR_LINE = "\r\x1b[K"
 
@@ -23,7 +23,9 @@ class Report:
 
 
 def show(lines: Iterable[str]) -> None:
-    print("\n".join(map(plain, lines)), flush=True)
+    """A character that the output's encoding lacks is escaped, as Python does on standard error."""
+    text, encoding = "\n".join(map(plain, lines)), sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def note(text: str) -> None:

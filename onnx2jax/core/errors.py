@@ -1,8 +1,14 @@
 """Every error a user can cause, and the one signal that the compiler handles itself."""
 
+from onnx2jax.core.text import plain
+
 
 class Error(Exception):
     """The base of all errors that onnx2jax raises."""
+
+    def __str__(self) -> str:
+        """A message quotes names from the file."""
+        return "\n".join(map(plain, super().__str__().split("\n")))
 
 
 class InvalidModelError(Error):
@@ -25,9 +31,9 @@ class DynamicShapeError(Error):
     """A shape depends on values that a JAX transformation hides."""
 
 
-class Undecided(Exception):
+class Undecided(Error):
     """The answer depends on a symbolic size, or on a value that cannot be read here.
 
-    It never reaches users: at load the node's outputs stay open, and in a subgraph
-    the control-flow operator falls back on a strategy that can read values.
+    At load the node's outputs stay open, and in a subgraph the control-flow operator falls back
+    on a strategy that can read values. Users meet it only if they take a `Dim` for a number.
     """

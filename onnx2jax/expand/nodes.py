@@ -3,19 +3,11 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import lru_cache
 from types import NoneType, UnionType
-from typing import TypeAlias, Union, get_args, get_origin, get_type_hints
+from typing import TypeAlias, Union, get_args, get_origin
 
 from onnx2jax import core
-from onnx2jax.core import (
-    Error,
-    InvalidModelError,
-    Item,
-    ShapeError,
-    UnsupportedError,
-    Value,
-)
+from onnx2jax.core import Error, InvalidModelError, Item, ShapeError, UnsupportedError, Value
 from onnx2jax.core.checks import check_sizes
 from onnx2jax.core.graph import origin
 from onnx2jax.ops.registry import MICROSOFT, OPERATORS, Operator, Subgraph, find_operator
@@ -65,8 +57,6 @@ def naming(node: OnnxNode) -> Iterator[None]:
         yield
     except Error as error:
         raise type(error)(f"{node}: {error}") from error.__cause__
-    except core.Undecided as error:
-        raise core.Undecided(f"{node}: {error}") from None
     except _MALFORMED as error:
         raise InvalidModelError(f"{node}: its inputs or attributes are malformed ({error!r})") from error
     finally:
@@ -79,12 +69,9 @@ def check_against_schema(node: OnnxNode, operator: Operator, inputs: Sequence[It
         if isinstance(item, Value):
             check_operand(node, index, item.dtype)
     if node.domain == MICROSOFT:  # the onnx package has no schemas to check these attributes by
-        for name, hint in _hints(operator.function).items():
+        for name, hint in operator.hints.items():
             if name in node.attributes and not _is_a(node.attributes[name], hint):
                 raise InvalidModelError(f'attribute "{name}" has the wrong type')
-
-
-_hints = lru_cache(maxsize=256)(get_type_hints)
 
 
 def _is_a(value: object, hint: object) -> bool:
@@ -104,6 +91,7 @@ def call_operator(
     bind: Callable[[OnnxGraph], Subgraph],
     used: Collection[str],
 ) -> Sequence[Item | None]:
+    """`bind` makes a subgraph callable, and `used` names the outputs that the operator must give."""
     inputs = list(inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()

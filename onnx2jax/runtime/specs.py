@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from onnx2jax import core
 from onnx2jax.core import Item, Kind, Shape
 from onnx2jax.core.dtypes import DType, dtype_name
+from onnx2jax.core.text import plain
 from onnx2jax.reader import Declared
 
 
@@ -25,11 +26,6 @@ class TensorSpec:
         dtype = "?" if self.dtype is None else dtype_name(self.dtype)
         text = f"{dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
         return plain(f"{self.name}: {text if self.kind == 'tensor' else f'{self.kind} of {text}'}")
-
-
-def plain(text: str) -> str:
-    """Text from a file, with control characters escaped so that it cannot drive a terminal."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def spec_of(name: str, item: Item | Declared) -> TensorSpec:

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import onnx2jax
 from onnx2jax.core import ShapeError, Undecided, dim
 
 a, b = dim.symbol("a"), dim.symbol("b")
@@ -70,8 +71,9 @@ def test_text(size, text):
 
 @pytest.mark.parametrize("question", [lambda: a < b, lambda: a > 0, lambda: bool(a), lambda: range(a)])
 def test_what_cannot_be_proved_is_not_guessed(question):
-    with pytest.raises(Undecided):
+    with pytest.raises(Undecided) as caught:
         question()
+    assert isinstance(caught.value, onnx2jax.Error)  # users hold Dims too
 
 
 def test_evaluate():

@@ -1,6 +1,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from onnx import helper
 
 import onnx2jax
 from onnx2jax import InvalidModelError, ShapeError, UnsupportedError
@@ -65,3 +66,10 @@ def test_all_unknown_operators_are_listed_at_once():
 def test_an_error_names_the_node_and_the_shapes():
     with pytest.raises(ShapeError, match=r'node "y" \(MatMul, opset 21\): .*float32\[2, 3\]'):
         onnx2jax.load(build("y = MatMul(x, x)", {"x": np.ones((2, 3), np.float32)}, symbolic=False))
+
+
+def test_a_name_in_an_error_cannot_drive_a_terminal():
+    node = helper.make_node("Sqrt", ["x"], ["y"], name="\x1b[2J")
+    with pytest.raises(ShapeError) as caught:
+        onnx2jax.load(build([node], {"x": np.array([1])}))
+    assert str(caught.value).startswith(r'node "\x1b[2J" (Sqrt')
