@@ -2,7 +2,7 @@
 
 A body is a Graph whose inputs are its own parameters and then the outer values it uses, which are
 the node's last operands. Tracing leaves outside the body whatever need not be inside: work that is
-the same in every iteration, and work on weights alone.
+the same in every iteration, and work on weights alone, unless that could spoil their gradient.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -12,8 +12,9 @@ from typing import TypeAlias
 from onnx2jax.core.checks import check_shape
 from onnx2jax.core.dim import Size
 from onnx2jax.core.dtypes import BOOL
+from onnx2jax.core.elementwise import Binary, IntegerPow, Unary
 from onnx2jax.core.errors import ShapeError, Undecided
-from onnx2jax.core.escape import runs_on_host
+from onnx2jax.core.escape import Custom, runs_on_host
 from onnx2jax.core.graph import (
     MAX_FOLDED_SIZE,
     Constant,
@@ -22,13 +23,22 @@ from onnx2jax.core.graph import (
     Op,
     TensorType,
     Value,
+    Weight,
+    ancestors,
     apply_many,
     next_serial,
 )
 from onnx2jax.core.layout import Broadcast, reshape
+from onnx2jax.core.linear import Det
 from onnx2jax.core.sources import Iota, parameter
 
 Body: TypeAlias = Callable[..., Sequence[Value]]
+
+# Functions whose derivative is infinite or NaN at some finite argument.
+_SINGULAR = {
+    "sqrt", "rsqrt", "log", "log1p", "exp", "expm1", "sinh", "cosh", "asin", "acos", "acosh", "atanh",
+    "pow", "rem",
+}  # fmt: skip
 
 
 def _check_carries(before: Sequence[TensorType], after: Sequence[Value]) -> None:
@@ -124,20 +134,24 @@ def close_body(parameters: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     """The graph of what depends on `parameters`."""
     inside = {x.node for x in parameters}
     start = min((node.serial for node in inside), default=next_serial())
-    for node in _made_since(start, outputs):
+    for node in ancestors(outputs, among=lambda node: node.serial > start):
         if any(x.node in inside for x in node.inputs):
             inside.add(node)
     return Graph((*parameters, *_captures(outputs, inside.__contains__)), tuple(outputs))
 
 
-def _made_since(serial: int, outputs: Sequence[Value]) -> list[Node]:
-    seen: set[Node] = set()
-    pending = [y.node for y in outputs]
-    while pending:
-        if (node := pending.pop()).serial > serial and node not in seen:
-            seen.add(node)
-            pending.extend(x.node for x in node.inputs)
-    return sorted(seen, key=lambda node: node.serial)
+def _may_spoil_gradient(node: Node) -> bool:
+    """Outside a branch that is not taken it would get a gradient of 0, and 0 times infinity is NaN."""
+    match node.op:
+        case Binary("div"):
+            operands = node.inputs[1:]
+        case Unary(name) | Binary(name) if name in _SINGULAR:
+            operands = node.inputs
+        case IntegerPow() | Det() | Custom() | Cond() | Scan() | Grad():
+            operands = node.inputs
+        case _:
+            return False
+    return any(isinstance(source.op, Weight) and source.op.is_param for source in ancestors(operands))
 
 
 def join_branches(
@@ -148,11 +162,11 @@ def join_branches(
     reused: Container[Node] = (),
 ) -> tuple[Value, ...]:
     """A Cond of the values made since the serial `start`, and of the older nodes in `reused`."""
-
-    def is_inside(node: Node) -> bool:
-        return (node.serial > start or node in reused) and node.varies and bool(node.inputs)
-
-    captures = _captures([*if_true, *if_false], is_inside)
+    outputs, inside = [*if_true, *if_false], set[Node]()
+    for node in ancestors(outputs, among=lambda node: node.serial > start or node in reused):
+        if any(x.node.varies or x.node in inside for x in node.inputs) or _may_spoil_gradient(node):
+            inside.add(node)
+    captures = _captures(outputs, inside.__contains__)
     op = Cond(Graph(captures, tuple(if_true)), Graph(captures, tuple(if_false)))
     return apply_many(op, reshape(predicate, ()), *captures)
 

@@ -20,6 +20,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core.dim import Dim, Shape, Size, is_static, product, static
 from onnx2jax.core.dtypes import STRING, Array, DType, dtype_name, is_float
+from onnx2jax.core.text import plain
 
 MAX_FOLDED_SIZE = 1024
 MAX_PRECOMPUTED_SIZE = 2**18
@@ -64,6 +65,7 @@ class Node:
         self.outputs = tuple(Value(self, type_) for type_ in types)
         self.origin = origin.get()
         self.serial = next_serial()  # an operand is always older than its user
+        # Whether it depends on an input, rather than on weights and constants alone.
         self.varies: bool = isinstance(op, Parameter) or any(x.node.varies for x in inputs)
 
 
@@ -195,6 +197,7 @@ class Weight(Op):
 
     name: str
     type: TensorType
+    is_param: bool = field(default=True, repr=False)  # or else a buffer, which is not trained
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.type
@@ -288,13 +291,15 @@ def _settled(data: Array, dtype: DType) -> Array:
         return data.astype(dtype)
 
 
-def ancestors(outputs: Iterable[Value], stop: Container[Value] = ()) -> list[Node]:
-    """The nodes needed to compute `outputs` from `stop`, operands first."""
+def ancestors(
+    outputs: Iterable[Value], stop: Container[Value] = (), *, among: Callable[[Node], bool] | None = None
+) -> list[Node]:
+    """The nodes needed to compute `outputs`, operands first, from `stop` and from nodes not `among` them."""
     seen: set[Node] = set()
     pending = list(outputs)
     while pending:
         value = pending.pop()
-        if value.node not in seen and value not in stop:
+        if value.node not in seen and value not in stop and (among is None or among(value.node)):
             seen.add(value.node)
             pending.extend(value.node.inputs)
     return sorted(seen, key=lambda node: node.serial)
@@ -342,7 +347,7 @@ class Graph:
         first, *middle, last = self._lines()
         lines = [first]
         for node, line in zip(self.nodes, middle, strict=True):
-            lines.append(f"{line}  # {node.origin}" if node.origin else line)
+            lines.append(f"{line}  # {plain(node.origin)}" if node.origin else line)
             for body in (x for x in vars(node.op).values() if isinstance(x, Graph)):
                 lines.extend(f"    {inner}" for inner in body.listing().splitlines())
         return "\n".join([*lines, last])

@@ -108,9 +108,10 @@ class Program:
     def known_items(self) -> dict[str, Item]:
         """Weights and constants, by their tensors' names."""
         items: dict[str, Item] = {}
+        params = set(self.roles.params)
         for name, weight in self.model.weights.items():
             if weight in self.types:
-                items[name] = core.apply(core.Weight(weight, self.types[weight]))
+                items[name] = core.apply(core.Weight(weight, self.types[weight], weight in params))
             elif name in self.graph.last_use:
                 items[name] = core.constant(self.arrays[weight])
         for declared in self.graph.inputs:

@@ -27,6 +27,15 @@ def test_work_stays_inside_its_branch_through_a_rewrite():
         assert (names(each), names(op.if_true), names(op.if_false)) == (["exp"], ["sqrt"], ["neg"])
 
 
+@pytest.mark.parametrize(("is_param", "inside"), [(True, ["sqrt", "neg", "mul"]), (False, ["mul"])])
+def test_work_on_weights_leaves_its_branch_unless_it_could_spoil_a_gradient(is_param, inside):
+    x, c = core.parameter(VECTOR), core.parameter(TensorType(dtypes.BOOL, ()))
+    w = core.apply(core.Weight("w", VECTOR, is_param))
+    graph = Graph((x, c), core.cond(c, lambda: [x * -core.sqrt(w / 2 + 1)], lambda: [x]))
+    for each in (graph, apply_rule(graph, keep_all)):
+        assert names(each.outputs[0].op.if_true) == inside
+
+
 def test_types_must_line_up():
     x, c = core.parameter(VECTOR), core.parameter(TensorType(dtypes.BOOL, ()))
     with pytest.raises(ShapeError, match="next state"):

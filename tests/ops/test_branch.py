@@ -88,6 +88,17 @@ def test_weights_inside_branches_are_params():
             assert_close(got[name], want[name])
 
 
+@pytest.mark.parametrize("work", ["Sqrt(w)", "Log(w)", "Div(one, w)", "Pow(w, half)"])
+def test_work_on_params_in_the_branch_not_taken_puts_no_nan_in_their_gradient(work):
+    text = branching(
+        f"e = {work} a = Mul(x, e)",
+        "b = Mul(x, w)",
+        weights="<float[3] w = {0, 0, 0}, float one = {1}, float half = {0.5}>",
+    )
+    model = load(text, trainable=lambda name: name == "w")
+    assert_close(jax.grad(lambda params: model.apply(params, False, X).sum())(model.params)["w"], X)
+
+
 def test_sequences_from_branches():
     same = branching("a = SequenceConstruct(x, x)", "n = Neg(x) b = SequenceConstruct(n, x)")
     agree(same, (True, X), (False, X))
