@@ -1,7 +1,6 @@
 """What can be proved about integers that are only known at run time."""
 
 import math
-from collections.abc import Callable
 
 from onnx2jax.core import dtypes
 from onnx2jax.core.dim import Dim, Size, symbol
@@ -60,7 +59,10 @@ def value_range(x: Value, depth: int = _DEPTH) -> Interval:
         return int(x.data.min()), int(x.data.max())
     if not depth or not all(dtypes.is_integer(y.dtype) for y in x.node.inputs):
         return whole
-    operand: Callable[[int], Interval] = lambda i: value_range(x.node.inputs[i], depth - 1)  # noqa: E731
+
+    def operand(index: int) -> Interval:
+        return value_range(x.node.inputs[index], depth - 1)
+
     match x.op:
         case Convert() | Reshape() | Transpose() | Broadcast() | Slice() | Reverse() | Gather(in_range=True):
             low, high = operand(0)

@@ -52,7 +52,10 @@ def _divide(a: Array, b: Array) -> Array | None:
 
 
 def _divide_sizes(a: Size, b: Size) -> Size:
-    """Toward zero. A symbolic divisor may be 0 only where the model is invalid anyway."""
+    """Toward zero. A symbolic divisor may be 0 only where the model is invalid anyway.
+
+    Where a sign is unknown, `<` raises Undecided.
+    """
     sign = dim.product(-1 if dim.at_most(x, 0) or x < 0 else 1 for x in (a, b))
     return sign * (dim.max_size(a, -a) // dim.max_size(b, -b))
 

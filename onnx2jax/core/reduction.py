@@ -51,7 +51,7 @@ class Reduce(Op):
         (x,) = operands
         if not x.size or not (x.dtype.kind in "biuO" or x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64)):
             return None
-        if x.dtype == STRING:
+        if x.dtype == STRING:  # an array of objects, here Dims
             return np.asarray(_SYMBOLIC[self.name].reduce(x, self.axes), x.dtype)
         return np.asarray(_UFUNCS[self.name].reduce(x, self.axes))
 

@@ -123,7 +123,7 @@ def _deserialized(content: bytes, label: str, suffix: str) -> onnx.ModelProto:
                 f"{label} is over 2 GiB, which no ONNX file can be. If it holds a model's weights, "
                 "load the .onnx file beside it"
             ) from None
-        if "depth" in str(error).lower():
+        if "depth" in str(error).lower():  # the parser's own limit, which only a file past ours reaches
             check_nesting(MAX_NESTING + 1)
         detail = "" if form == "protobuf" else f" ({form}: {str(error)[:200]})"
         raise InvalidModelError(
