@@ -15,7 +15,7 @@ from onnx.backend import base
 from onnx2jax.core import InputError, UnsupportedError
 from onnx2jax.loading import load
 from onnx2jax.model import Model
-from onnx2jax.ops.registry import ML
+from onnx2jax.reader.schemas import NEWEST_OPSETS, domain_of
 
 
 def _find_device(name: str) -> jax.Device | None:
@@ -119,9 +119,8 @@ def run_node(
     feeds = _by_name([name for name in node.input if name], inputs)
     declared = [_declare(name, value) for name, value in feeds.items()]
     outputs = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
-    opsets = {"": onnx.defs.onnx_opset_version(), ML: onnx.defs.onnx_ml_opset_version()}
-    domain = "" if node.domain == "ai.onnx" else node.domain
-    opsets[domain] = opset_version or opsets.get(domain, 1)
+    domain = domain_of(node.domain)
+    opsets = {**NEWEST_OPSETS, domain: opset_version or NEWEST_OPSETS.get(domain, 1)}
     model = helper.make_model(
         helper.make_graph([node], node.op_type, declared, outputs),
         opset_imports=[helper.make_opsetid(*opset) for opset in opsets.items()],
