@@ -1,7 +1,8 @@
 """The arguments that commands share, and the model and inputs that they describe."""
 
 import argparse
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 import jax
@@ -9,7 +10,7 @@ import numpy as np
 
 from onnx2jax.cli import console, samples
 from onnx2jax.cli.tensor_files import read_inputs
-from onnx2jax.core import InputError, dtypes
+from onnx2jax.core import InputError, ShapeError, dtypes
 from onnx2jax.loading import load
 from onnx2jax.model import Model
 from onnx2jax.runtime.inputs import converted
@@ -20,7 +21,14 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", type=lambda x: Path(x).expanduser(), help="an ONNX file")
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add = parser.add_argument_group("the model").add_argument
-    add("--dim", metavar="NAME=SIZE", action="append", default=[], help="a free axis's size; repeatable")
+    add(
+        "--dim",
+        metavar="NAME=SIZE",
+        type=_assignment,
+        action="append",
+        default=[],
+        help="a free axis's size; repeatable",
+    )
     add("--tensor", metavar="NAME", action="append", help="a tensor in place of the outputs; repeatable")
     add("--no-optimize", dest="optimize", action="store_false", help="turn off all rewrites")
     add("--precision", choices=("highest", "high", "default"), default="highest", help="of float32 products")
@@ -51,6 +59,14 @@ def amount(text: str) -> float:
     if not 0 <= float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"{text!r} is not a finite number of 0 or more")
     return float(text)
+
+
+def _assignment(text: str) -> str:
+    try:
+        assignments([text])
+    except InputError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix("--dim ")) from None
+    return text
 
 
 def find_device(name: str | None) -> jax.Device:
@@ -116,3 +132,18 @@ def gather_inputs(
 
 def inputs_of(model: Model, args: argparse.Namespace) -> dict[str, object]:
     return gather_inputs(model.inputs, args.input, args.dim, args.seed)
+
+
+@contextmanager
+def advising(advice: str) -> Iterator[None]:
+    """Adds to a ShapeError which option may mend it."""
+    try:
+        yield
+    except ShapeError as error:
+        raise ShapeError(f"{error}. {advice}") from None
+
+
+def doubting_inputs(args: argparse.Namespace) -> AbstractContextManager[None]:
+    """For a model's first call. A signature does not tell all that the model needs of its inputs."""
+    advice = "The generated inputs may not suit this model: choose sizes with --dim, or give inputs with -i"
+    return nullcontext() if args.input else advising(advice)

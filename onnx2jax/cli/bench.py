@@ -39,7 +39,7 @@ def execute(args: argparse.Namespace) -> Report:
     load = time.perf_counter() - start
     inputs = arguments.inputs_of(model, args)
     contenders = {"onnx2jax": timing.awaited(model.run, inputs)}
-    with console.progress("compiling"):
+    with console.progress("compiling"), arguments.doubting_inputs(args):
         first = timing.time_once(contenders["onnx2jax"])
     if peer := _peer(args, inputs, device):
         error = reference.difference(model.run(inputs), peer.run(inputs))

@@ -4,8 +4,8 @@ examples:
   onnx2jax check model.onnx
   onnx2jax check model.onnx -i inputs.npz --tolerance 1e-3
 
-Without ONNX Runtime, the onnx package's reference evaluator is used. On a mismatch
-the first node that differs is named, and the exit status is 1.
+If ONNX Runtime is missing or cannot load the model, onnx's reference evaluator is used.
+On a mismatch the first node that differs is named, and the exit status is 1.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> Report:
     model = arguments.load_model(args)
     inputs = arguments.inputs_of(model, args)
-    with console.progress("running both engines"):
+    with console.progress("running both engines"), arguments.doubting_inputs(args):
         got, engine = model.run(inputs), reference_engine(args.model, args.tensor)
         errors = _differences(got, engine.run(inputs))
     wrong = [name for name, error in errors.items() if error > args.tolerance]

@@ -44,7 +44,7 @@ def execute(args: argparse.Namespace) -> Report:
         raise Error("JAX serializes with flatbuffers: pip install flatbuffers, or pass --format stablehlo")
     model = arguments.load_model(args)
     sizes = _symbolic_sizes(model, arguments.assignments(args.dim))
-    with console.progress("exporting"):
+    with console.progress("exporting"), arguments.advising("Set sizes with --dim NAME=SIZE"):
         exported = _export(model, sizes, args)
         content = exported.serialize() if form == "jax" else exported.mlir_module().encode()
     if args.weights:

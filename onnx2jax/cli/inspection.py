@@ -54,7 +54,8 @@ def execute(args: argparse.Namespace) -> Report:
 def _emitted(args: argparse.Namespace) -> Report:
     model = arguments.load_model(args)
     sizes = arguments.sizes_for(model.inputs, args.dim, {})
-    with console.progress(f"tracing{f' with {console.pairs(sizes)}' if sizes else ''}"):
+    at = f" with {console.pairs(sizes)}" if sizes else ""
+    with console.progress(f"tracing{at}"), arguments.advising("Choose other sizes with --dim"):
         text = EMITTERS[args.emit](model, sizes)
     return Report({"sizes": sizes, args.emit: text}, text.rstrip().split("\n"))
 

@@ -21,6 +21,7 @@ import jax
 from onnx2jax.cli import arguments, bench, check, console, export, inspection, run
 from onnx2jax.cli.console import Report
 from onnx2jax.core import Error
+from onnx2jax.lowering.types import X64_ADVICE
 
 # Each has `add_arguments` and `execute`, and its docstring is its help.
 _COMMANDS = {"inspect": inspection, "run": run, "check": check, "bench": bench, "export": export}
@@ -39,7 +40,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's last flush fails too
         return _PIPE_CLOSED
     except (Error, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
-        console.note(f"onnx2jax: error: {console.one_line(error)}")
+        console.note(f"onnx2jax: error: {_worded(error)}")
         return 1
     return 0 if report.succeeded else 1
 
@@ -57,7 +58,11 @@ def _execute(args: argparse.Namespace) -> Report:
 
 
 def _show_warning(message: Warning | str, *place: object, **more: object) -> None:
-    console.note(f"onnx2jax: warning: {console.one_line(message)}")
+    console.note(f"onnx2jax: warning: {_worded(message)}")
+
+
+def _worded(message: BaseException | str) -> str:
+    return console.one_line(message).replace(X64_ADVICE, "Turn on 64-bit types with --x64")
 
 
 def _parser() -> argparse.ArgumentParser:

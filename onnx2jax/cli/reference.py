@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 
+from onnx2jax.cli import console
 from onnx2jax.cli.tensor_files import portable
 from onnx2jax.cli.timing import core_count
 from onnx2jax.core import Error
@@ -41,8 +42,13 @@ def has_onnxruntime() -> bool:
 
 
 def reference_engine(path: Path, outputs: Sequence[str] | None = None) -> Engine:
-    """The most literal reading of the model that is installed."""
-    return onnxruntime(path, outputs, optimize=False) if has_onnxruntime() else _evaluator(path, outputs)
+    """The most literal reading of the model, among the engines that are installed and can load it."""
+    if has_onnxruntime():
+        try:
+            return onnxruntime(path, outputs, optimize=False)
+        except EngineError as error:
+            console.note(console.one_line(error))
+    return _evaluator(path, outputs)
 
 
 def onnxruntime(

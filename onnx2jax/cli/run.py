@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def execute(args: argparse.Namespace) -> Report:
     model = arguments.load_model(args)
     inputs = arguments.inputs_of(model, args)
-    with console.progress("compiling and running"):
+    with console.progress("compiling and running"), arguments.doubting_inputs(args):
         arrays = dict(pair for name, value in model.run(inputs).items() for pair in flattened(name, value))
     if args.output:
         write_arrays(args.output, arrays)
@@ -41,7 +41,7 @@ def execute(args: argparse.Namespace) -> Report:
 
 
 def _digest(array: Array) -> dict[str, object]:
-    if array.size <= _SHOWN or array.dtype.kind == "U":
+    if array.size <= _SHOWN or array.dtype.kind in "Uc":  # strings and complex numbers have no range
         return {"values" if array.size <= _SHOWN else "first": [_short(x) for x in array.flat[:_SHOWN]]}
     with np.errstate(all="ignore"):
         mean = np.float32(array.mean(dtype=np.float64))
@@ -49,5 +49,7 @@ def _digest(array: Array) -> dict[str, object]:
 
 
 def _short(x: np.generic) -> object:
-    """With no more digits than its own type holds."""
+    """With no more digits than its own type holds. A complex number is text, since JSON has none."""
+    if isinstance(x, np.complexfloating):
+        return str(x)
     return float(str(x)) if isinstance(x, np.floating) else x.item()

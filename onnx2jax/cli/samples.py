@@ -1,5 +1,6 @@
 """Inputs made up from a model's signature."""
 
+import math
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -11,6 +12,7 @@ from onnx2jax.runtime.specs import TensorSpec
 
 DEFAULT_SIZE = 64  # survives the five halvings of a convolutional net
 _SEQUENCE_LENGTH = 2
+_MAX_ELEMENTS = 2**40  # more than any memory holds
 
 
 def free_axes(specs: Sequence[TensorSpec]) -> list[tuple[TensorSpec, int, str]]:
@@ -76,6 +78,8 @@ def _tensor(spec: TensorSpec, sizes: Mapping[str, int], rng: np.random.Generator
     """Integers are 0 or 1, which index nearly any table. Masks and lengths are all 1, so nothing is empty."""
     shape, dtype = shape_at(spec, sizes), spec.dtype
     assert dtype is not None
+    if math.prod(max(size, 1) for size in shape) > _MAX_ELEMENTS:
+        raise InputError(f'cannot generate input "{spec.name}": the shape {list(shape)} is too large')
     if dtype == dtypes.STRING:
         return np.array(rng.choice(["red", "green", "blue"], shape), object)
     is_whole = dtype == dtypes.BOOL or dtypes.is_integer(dtype)

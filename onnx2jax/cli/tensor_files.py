@@ -31,7 +31,9 @@ def read_inputs(sources: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str
         try:
             found = _read(path, specs, [spec] if spec else [x for x in specs if x.name not in inputs])
         except _UNREADABLE as error:
-            raise InputError(f'cannot read "{path}": {error}') from None
+            is_known = path.is_dir() or path.suffix in (".npy", ".npz", ".pb")
+            reason = error if is_known else "it is not an .npy, .npz or .pb file. Write one with np.save"
+            raise InputError(f'cannot read "{path}": {reason}') from None
         if twice := found.keys() & inputs.keys():
             raise InputError(f'input "{min(twice)}" is given twice')
         inputs |= found

@@ -1,5 +1,6 @@
 import math
 
+import ml_dtypes
 import numpy as np
 import onnx
 import pytest
@@ -30,6 +31,12 @@ def test_the_first_node_that_differs_is_named(cli, engine):
     assert outcome.status == 1
     assert [x["matches"] for x in outcome.json["outputs"]] == [False, True]
     assert outcome.json["first_difference"]["node"] == "noise"
+
+
+def test_the_evaluator_stands_in_where_onnxruntime_cannot_load(cli):
+    outcome = cli("check m.onnx --json", build("y = Neg(x)", {"x": normal(2, dtype=ml_dtypes.bfloat16)}))
+    assert outcome.json["matches"] and "evaluator" in outcome.json["reference"]
+    assert "ONNX Runtime fails" in outcome.err
 
 
 def test_a_model_that_the_reference_refuses(cli):

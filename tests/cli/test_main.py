@@ -1,6 +1,8 @@
+import io
 import shlex
 import subprocess
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -24,7 +26,15 @@ def test_the_examples_in_the_help_parse(cli, command):
 
 @pytest.mark.parametrize(
     "line",
-    ["", "walk m.onnx", "run", "export m.onnx", "bench m.onnx --rounds 0", "check m.onnx --tolerance nan"],
+    [
+        "",
+        "walk m.onnx",
+        "run",
+        "run m.onnx --dim batch",
+        "export m.onnx",
+        "bench m.onnx --rounds 0",
+        "check m.onnx --tolerance nan",
+    ],
 )
 def test_a_malformed_command_exits_with_2(cli, line):
     assert cli(line).status == 2
@@ -36,6 +46,8 @@ def test_a_malformed_command_exits_with_2(cli, line):
         ("inspect absent.onnx", "does not exist"),
         ("run m.onnx --dim bach=2", '"batch"'),
         ("run m.onnx --dim batch=-1", "NAME=SIZE"),
+        (f"run m.onnx --dim batch={2**70}", "too large"),
+        ("run m.onnx -i m.onnx", "not an .npy, .npz or .pb file"),
         ("run m.onnx --device cpu:99", "no device"),
         ("run m.onnx --device abacus", "no device"),
         ("run m.onnx --tensor z", "unknown tensor"),
@@ -57,9 +69,32 @@ def test_names_cannot_drive_a_terminal(cli, line):
     assert (outcome.out + outcome.err).replace("\n", "").isprintable()
 
 
+def test_a_name_stays_on_its_line(cli):
+    node = helper.make_node("Relu", ["x"], ["y"], name="a\nb")
+    assert r"# a\nb" in cli("inspect m.onnx --emit core", build([node], {"x": normal(2)})).out
+
+
+def test_a_name_that_the_output_cannot_encode(cli):
+    model = build([helper.make_node("Relu", ["图"], ["y"])], {"图": normal(2)})
+    with redirect_stdout(io.TextIOWrapper(written := io.BytesIO(), "ascii")):
+        assert cli("inspect m.onnx", model).status == 0
+        assert rb"\u56fe: float32" in written.getvalue()
+
+
+@pytest.mark.parametrize("command", ["run", "check", "bench", "inspect --emit jaxpr"])
+def test_sizes_that_were_made_up_and_do_not_fit_come_with_advice(cli, command):
+    model = build("y = MatMul(x, w)", {"x": normal(1, 3)}, {"w": normal(3, 5)})
+    error = cli(f"{command} m.onnx", model).error
+    assert "64 is not 3" in error and "--dim" in error
+
+
 def test_a_warning_is_one_line(cli):
     outcome = cli("run m.onnx", build("y = RandomNormalLike(x)", {"x": normal(2)}))
     assert outcome.err.splitlines()[-1].startswith("onnx2jax: warning: the model draws random numbers")
+
+
+def test_advice_on_64_bit_types_names_the_option(cli):
+    assert "with --x64" in cli("run m.onnx", build("y = Neg(x)", {"x": normal(2, dtype=float)})).err
 
 
 def test_python_dash_m(tmp_path):

@@ -89,3 +89,9 @@ def test_x64(cli):
     np.save("x.npy", x := np.array([2**40]))
     assert "does not fit" in cli("run m.onnx -i x.npy", build("y = Neg(x)", {"x": x})).error
     assert cli("run m.onnx -i x.npy --x64 --json").json["outputs"][0]["values"] == [-(2**40)]
+
+
+def test_complex_numbers_are_text_in_json(cli):
+    np.save("x.npy", x := np.full(9, 1 + 2j, np.complex64))
+    data = cli("run m.onnx -i x.npy --json", build("y = Identity(x)", {"x": x})).json
+    assert data["outputs"][0]["first"] == ["(1+2j)"] * 8
