@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+import jax
+import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from tests.models import reseed
@@ -17,6 +19,15 @@ settings.register_profile(
 )
 settings.register_profile("long", settings.get_profile("quick"), max_examples=3000, derandomize=False)
 settings.load_profile("quick")
+
+
+@pytest.fixture
+def fast_compilation():
+    """LLVM's lowest optimisation level, for tests whose time goes into compiling. XLA's passes still run."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)
 
 
 def pytest_collectstart():

@@ -74,6 +74,7 @@ def names_of(kind):
 
 
 @pytest.mark.filterwarnings("ignore:.*rng_key")
+@pytest.mark.usefixtures("fast_compilation")  # the tests in ops/ compile as users do
 @pytest.mark.parametrize("share", range(SHARES))
 def test_node_cases(suite, share):
     run_cases(suite, names_of("node")[share::SHARES])

@@ -1,6 +1,5 @@
 from collections import Counter
 
-import jax
 import pytest
 
 
@@ -10,12 +9,3 @@ def tally(request):
     counts = Counter()
     yield counts
     request.node.user_properties.append(("tally", dict(counts)))
-
-
-@pytest.fixture
-def fast_compilation():
-    """XLA's lowest optimisation level, since compiling takes most of a case's time."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
