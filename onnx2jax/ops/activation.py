@@ -1,4 +1,4 @@
-"""Activation functions. Each keeps NaN, and no branch that is not taken can overflow into a gradient."""
+"""Activation functions. No branch that is not taken can overflow into a gradient."""
 
 import math
 

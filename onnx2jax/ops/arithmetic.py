@@ -6,7 +6,8 @@ from functools import partial, reduce
 import numpy as np
 
 from onnx2jax import core
-from onnx2jax.core import ShapeError, Value, dtypes
+from onnx2jax.core import Value, dtypes
+from onnx2jax.ops.operands import scalar
 from onnx2jax.ops.registry import operator
 
 _MAX_UNROLLED_EXPONENT = 64
@@ -92,9 +93,7 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
 
 def power(x: Value, y: Value) -> Value:
     """The result has the type of `x`."""
-    exponent = (
-        float(y.data.item()) if y.data is not None and y.size == 1 and not core.holds_dims(y) else np.nan
-    )
+    exponent = _known_number(y)
     is_whole = dtypes.is_integer(x.dtype)
     if exponent.is_integer() and abs(exponent) <= _MAX_UNROLLED_EXPONENT and (exponent >= 0 or not is_whole):
         return core.broadcast_to(core.integer_pow(x, int(exponent)), core.broadcast_shapes(x.shape, y.shape))
@@ -102,6 +101,11 @@ def power(x: Value, y: Value) -> Value:
         return _whole_power(*core.broadcast_together(x, y))
     wide = dtypes.FLOAT64 if is_whole or dtypes.FLOAT64 in (x.dtype, y.dtype) else dtypes.FLOAT32
     return core.convert(core.binary("pow", core.convert(x, wide), core.convert(y, wide)), x.dtype)
+
+
+def _known_number(x: Value) -> float:
+    """NaN, unless `x` is one number that is known now."""
+    return float(x.data.item()) if x.data is not None and x.size == 1 and not core.holds_dims(x) else np.nan
 
 
 def _whole_power(x: Value, y: Value) -> Value:
@@ -122,9 +126,7 @@ def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value
     """Where `low` is above `high`, `high` wins."""
     for bound, limit in ((low, core.maximum), (high, core.minimum)):
         if bound is not None:
-            if core.differ(bound.size, 1):
-                raise ShapeError(f"a bound must be a scalar, not {bound}")
-            x = limit(x, core.reshape(bound, ()))
+            x = limit(x, scalar("a bound", bound))
     return x
 
 

@@ -4,9 +4,9 @@ from math import inf
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
+from onnx2jax.ops.attributes import as_float_type
 from onnx2jax.ops.dot_product import (
     attend,
-    check_together,
     merge_heads,
     positions,
     query_key_product,
@@ -14,15 +14,12 @@ from onnx2jax.ops.dot_product import (
     split_heads,
     weigh_values,
 )
+from onnx2jax.ops.operands import check_together, fit_axis
 from onnx2jax.ops.registry import Subgraph, operator
 
 
 def _softmax_dtype(code: int | None) -> dtypes.DType | None:
-    if code is None:
-        return None
-    dtype = dtypes.from_onnx(code)
-    core.check_choice("softmax_precision", dtype.name, [d.name for d in dtypes.STANDARD_FLOATS])
-    return dtype
+    return None if code is None else as_float_type("softmax_precision", dtypes.from_onnx(code))
 
 
 def _with_heads(name: str, x: Value, rank: int, heads: int | None) -> Value:
@@ -43,7 +40,7 @@ def _mask_as_bias(mask: Value, keys: Size) -> Value:
         return bias
     if core.at_most(mask.shape[-1], keys) is False:
         raise ShapeError(f"attn_mask is {mask}, but there are only {keys} keys")
-    return core.pad_axis(bias, -1, 0, keys - mask.shape[-1], -inf)
+    return fit_axis(bias, -1, keys, -inf)
 
 
 def _within_window(bias: Value | None, distance: Value, left: int, right: int) -> Value | None:
@@ -135,7 +132,12 @@ def attention_23(
             keys += past_key.shape[2]
         attn_mask = core.broadcast_to(attn_mask, (*attn_mask.shape[:-1], keys))
     return attention(
-        *(q, k, v, attn_mask, past_key, past_value),
+        q,
+        k,
+        v,
+        attn_mask,
+        past_key,
+        past_value,
         is_causal=is_causal,
         q_num_heads=q_num_heads,
         kv_num_heads=kv_num_heads,

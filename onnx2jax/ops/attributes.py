@@ -1,11 +1,18 @@
-"""Checks for operators that keep their data in list attributes."""
+"""Checks of attributes: element types, and the lists in which some operators keep their data."""
 
 from collections.abc import Sequence, Sized
 
 import numpy as np
 
+from onnx2jax import core
 from onnx2jax.core import InvalidModelError
-from onnx2jax.core.dtypes import FLOAT32, INT64, STRING, Array
+from onnx2jax.core.dtypes import FLOAT32, INT64, STANDARD_FLOATS, STRING, Array, DType
+
+
+def as_float_type(name: str, dtype: DType) -> DType:
+    """Refuse a type that arithmetic is not done in."""
+    core.check_choice(name, dtype.name, [known.name for known in STANDARD_FLOATS])
+    return dtype
 
 
 def one_of(**lists: Sequence[object] | Array | None) -> Array:

@@ -3,43 +3,16 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import replace
-from functools import reduce
 
 from onnx2jax import core
 from onnx2jax.core import (
-    DynamicShapeError,
-    InvalidModelError,
     Item,
-    ShapeError,
-    TensorType,
     Undecided,
     Value,
 )
 from onnx2jax.core.graph import next_serial
 from onnx2jax.ops.registry import Static, Subgraph, operator
-
-# What a subgraph may raise when it is expanded ahead of knowing that it will run.
-SPECULATION_ERRORS = (Undecided, ShapeError, DynamicShapeError, InvalidModelError)
-
-
-def truth(condition: Value) -> Value:
-    """A condition as a scalar."""
-    if condition.dtype != core.dtypes.BOOL or core.differ(condition.size, 1):
-        raise ShapeError(f"a condition must be one boolean, not {condition}")
-    return core.reshape(condition, ())
-
-
-def all_hold(claims: Sequence[Value]) -> Value:
-    return reduce(Value.__and__, claims) if claims else core.constant(True)
-
-
-def either_type(a: TensorType, b: TensorType) -> TensorType:
-    """At load, a type that describes both."""
-    if a.dtype != b.dtype or len(a.shape) != len(b.shape):
-        raise Undecided(f"a value may be {a} or {b}")
-    return TensorType(
-        a.dtype, tuple(m if m == n else core.unknown_size() for m, n in zip(a.shape, b.shape, strict=True))
-    )
+from onnx2jax.ops.subgraph import SPECULATION_ERRORS, all_hold, either_type, truth
 
 
 @operator("If")

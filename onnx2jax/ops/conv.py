@@ -4,11 +4,24 @@ Core convolutions are channels-last, so each is wrapped in transposes, which rew
 """
 
 from collections.abc import Sequence
+from typing import TypedDict
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Value
+from onnx2jax.ops.activation import swish
 from onnx2jax.ops.registry import operator
 from onnx2jax.ops.window import Window, kernel_taps, spatial_shape, transposed_windows, windows
+
+
+class ConvAttributes(TypedDict, total=False):
+    """Conv's attributes, for the operators that pass them on to it."""
+
+    auto_pad: str
+    dilations: Sequence[int]
+    group: int
+    kernel_shape: Sequence[int]
+    pads: Sequence[int]
+    strides: Sequence[int]
 
 
 def add_bias(y: Value, b: Value | None) -> Value:
@@ -93,5 +106,5 @@ def causal_conv_with_state(
     history = core.concat([past_state, x], 2)
     y = add_bias(_convolve(history, w, [window], max(int(w.shape[0]), 1)), b)
     if activation != "none":
-        y = core.convert(core.widen(y) * core.sigmoid(core.widen(y)), x.dtype)
+        y = core.convert(swish(core.widen(y)), x.dtype)
     return y, core.narrow(history, 2, length, window.span - 1)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from math import inf, sqrt
 
 from onnx2jax import core
-from onnx2jax.core import InvalidModelError, Shape, ShapeError, Size, Value, dtypes
+from onnx2jax.core import Shape, ShapeError, Size, Value, dtypes
 
 
 @dataclass(frozen=True)
@@ -20,11 +20,6 @@ class Attended:
     capped: Value
     biased: Value
     probabilities: Value
-
-
-def check_together(**inputs: Value | None) -> None:
-    if len({x is None for x in inputs.values()}) > 1:
-        raise InvalidModelError(f"{' and '.join(inputs)} must be given together")
 
 
 def divide_evenly(what: str, total: Size, heads: Size) -> Size:

@@ -4,18 +4,8 @@ import math
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Undecided, Value, dtypes
+from onnx2jax.ops.operands import scalar, zero
 from onnx2jax.ops.registry import Count, Sizes, Static, operator
-
-
-def scalar(name: str, x: Value) -> Value:
-    """Exporters often give a vector of one element where the specification asks for a scalar."""
-    if core.differ(x.size, 1):
-        raise ShapeError(f"{name} is {x}, but must be one number")
-    return core.reshape(x, ())
-
-
-def zero(dtype: dtypes.DType) -> Value:
-    return core.constant("" if dtype == dtypes.STRING else 0, dtype)
 
 
 @operator("ConstantOfShape", since=9)

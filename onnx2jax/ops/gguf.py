@@ -13,6 +13,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Value, dtypes
 from onnx2jax.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, Array
+from onnx2jax.ops.attributes import as_float_type
 from onnx2jax.ops.packing import regroup_bits
 from onnx2jax.ops.registry import operator
 
@@ -38,8 +39,7 @@ def dequantize_packed(
 ) -> Value:
     """The reader adds `codebook`, for the formats that look up whole runs of values in one."""
     core.check_choice("format", format, FORMATS)
-    layout, dtype = FORMATS[format], dtypes.from_onnx(output_dtype)
-    core.check_choice("output_dtype", dtype.name, [d.name for d in dtypes.STANDARD_FLOATS])
+    layout, dtype = FORMATS[format], as_float_type("output_dtype", dtypes.from_onnx(output_dtype))
     if not shape or min(shape) < 0 or shape[-1] % layout.elements:
         raise InvalidModelError(f"shape is {list(shape)}, but must end in a multiple of {layout.elements}")
     count, length = math.prod(shape) // layout.elements, sum(layout.fields)

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from onnx2jax import core
-from onnx2jax.core import InputError, UnsupportedError, Value
+from onnx2jax.core import InputError, ShapeError, UnsupportedError, Value
 from onnx2jax.core.dtypes import UINT8, Array
 from onnx2jax.ops.objects import host_resized
 from onnx2jax.ops.registry import operator
@@ -20,7 +20,7 @@ def image_decoder(encoded: Value, *, pixel_format: str = "RGB") -> Value:
     """A file that cannot be decoded gives an image with no pixels."""
     core.check_choice("pixel_format", pixel_format, ("RGB", "BGR", "Grayscale"))
     if encoded.dtype != UINT8:
-        raise core.ShapeError(f"an encoded image must be uint8, not {encoded}")
+        raise ShapeError(f"an encoded image must be uint8, not {encoded}")
     if find_spec("PIL") is None:
         raise UnsupportedError("decoding images needs Pillow: pip install 'onnx2jax[images]'")
     channels = 1 if pixel_format == "Grayscale" else 3

@@ -1,7 +1,6 @@
 """Loop: a scan, a masked scan or a while loop where the body compiles, and step by step where not."""
 
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import count
 
@@ -11,7 +10,6 @@ from onnx2jax import core
 from onnx2jax.core import (
     InvalidModelError,
     Item,
-    ShapeError,
     Size,
     TensorType,
     Undecided,
@@ -20,29 +18,14 @@ from onnx2jax.core import (
     dtypes,
 )
 from onnx2jax.core.graph import next_serial
-from onnx2jax.ops.branch import SPECULATION_ERRORS, all_hold, either_type, truth
 from onnx2jax.ops.registry import Static, Subgraph, operator
+from onnx2jax.ops.subgraph import SPECULATION_ERRORS, all_hold, either_type, iteration, tensors, truth
 
 # A masked scan takes every trip, and reverse mode stores them all. A greater bound means "no bound".
 MAX_MASKED_TRIPS = 2**14
 MAX_UNROLLED_TRIPS = 2**16
 _NO_BOUND = 2**31 - 1
 _COUNTER = TensorType(dtypes.INT64, ())
-
-
-@contextmanager
-def iteration(index: Value | int) -> Iterator[None]:
-    """Gives the body's random operators a stream of their own."""
-    scope = core.current_scope()
-    with core.within(replace(scope, key=core.fold_in(core.fold_in(scope.key, scope.stream), index))):
-        yield
-
-
-def tensors(items: Sequence[Item]) -> list[Value]:
-    values = [item for item in items if isinstance(item, Value)]
-    if len(values) < len(items):
-        raise ShapeError("a sequence, an optional or a map stands where a tensor is needed")
-    return values
 
 
 @dataclass(frozen=True)

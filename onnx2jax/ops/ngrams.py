@@ -52,16 +52,11 @@ def tfidf_vectorizer(
     check_length("ngram_indexes", columns, int(ends[-1]))
     check_length("weights", weights, 0, len(columns))
     scales = np.array(weights if weights and mode != "TF" else np.ones(len(columns)), FLOAT32)
-    grams = [
-        _Grams(
-            items,
-            columns[end - len(items) : end],
-            scales[end - len(items) : end],
-            max_skip_count * (n > 1) + 1,
-        )
-        for n, (items, end) in enumerate(zip(by_length, ends, strict=True), start=1)
-        if min_gram_length <= n <= max_gram_length and len(items)
-    ]
+    grams = []
+    for n, (items, end) in enumerate(zip(by_length, ends, strict=True), start=1):
+        if min_gram_length <= n <= max_gram_length and len(items):
+            own = slice(end - len(items), end)
+            grams.append(_Grams(items, columns[own], scales[own], max_skip_count + 1 if n > 1 else 1))
     count = _count_strings if x.dtype == STRING else _count_integers
     y = count(x if x.rank == 2 else x[None], grams, int(columns.max()) + 1, only_once=mode == "IDF")
     return y if x.rank == 2 else y[0]

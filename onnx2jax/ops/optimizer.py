@@ -10,9 +10,7 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Value
-from onnx2jax.ops.registry import Fixed, operator
-
-TRAINING = "ai.onnx.preview.training"
+from onnx2jax.ops.registry import TRAINING, Fixed, operator
 
 
 def _update_each(

@@ -8,6 +8,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
 from onnx2jax.core.dtypes import INT32, UINT8, UINT32, DType
+from onnx2jax.ops.operands import fit_axis
 from onnx2jax.ops.registry import Count, operator
 
 
@@ -104,7 +105,7 @@ def regroup_bits(x: Value, old: int, new: int, count: Size, dtype: DType = UINT8
 
 def _runs(x: Value, count: Size, length: int) -> Value:
     """The last axis, cut short or padded with zeros, as `count` runs of `length`."""
-    return core.reshape(core.pad_axis(x, -1, 0, count * length - x.shape[-1]), (*x.shape[:-1], count, length))
+    return core.reshape(fit_axis(x, -1, count * length), (*x.shape[:-1], count, length))
 
 
 def _merge_runs(x: Value) -> Value:

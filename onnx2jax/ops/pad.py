@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from onnx2jax import core
-from onnx2jax.core import ShapeError, Size, Undecided, Value, dtypes
+from onnx2jax.core import ShapeError, Size, Undecided, Value
+from onnx2jax.ops.operands import zero
 from onnx2jax.ops.registry import Fixed, Ints, Sizes, Static, operator
 
 
@@ -53,8 +54,8 @@ def _pad(
         raise ShapeError(f"the pads are {list(amounts)}, but must be two for each of {len(axes)} axes")
     pairs = {axis: (amounts[i], amounts[len(axes) + i]) for i, axis in enumerate(axes)}
     if mode == "constant":
-        blank = core.constant("" if x.dtype == dtypes.STRING else 0, x.dtype)
-        return core.pad(x, [pairs.get(i, (0, 0)) for i in range(x.rank)], blank if value is None else value)
+        filling = zero(x.dtype) if value is None else value
+        return core.pad(x, [pairs.get(i, (0, 0)) for i in range(x.rank)], filling)
     for axis, amount in pairs.items():
         before, after = (core.max_size(n, 0) for n in amount)
         x = core.narrow(x, axis, before - amount[0], x.shape[axis] + sum(amount) - before - after)

@@ -1,9 +1,10 @@
 """Linear quantization per tensor, per axis and per block."""
 
 from onnx2jax import core
-from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
+from onnx2jax.core import InvalidModelError, Size, Value, dtypes
 from onnx2jax.core.dtypes import FLOAT32, INT32, UINT8, DType
 from onnx2jax.ops.cast import cast_to
+from onnx2jax.ops.operands import scalar
 from onnx2jax.ops.registry import Fixed, operator
 
 
@@ -112,7 +113,7 @@ def spread(name: str, parameter: Value, x: Value, axis: int, block_size: Size = 
     if core.at_most(0, block_size) is False:
         raise InvalidModelError(f"block_size is {block_size}, but cannot be negative")
     if parameter.shape in ((), (1,)) or (x.rank <= 1 and axis == 1):  # a vector lacks the default axis
-        return core.broadcast_to(per_tensor(name, parameter), x.shape)
+        return core.broadcast_to(scalar(name, parameter), x.shape)
     axis = core.normalize_axis(axis, x.rank)
     size = x.shape[axis]
     if block_size == 0:
@@ -123,9 +124,3 @@ def spread(name: str, parameter: Value, x: Value, axis: int, block_size: Size = 
     core.check_shape(f"for blocks of {block_size} in {x}, {name}", parameter, (*before, blocks, *after))
     repeated = core.broadcast_to(core.unsqueeze(parameter, axis + 1), (*before, blocks, repeats, *after))
     return core.narrow(core.reshape(repeated, (*before, blocks * repeats, *after)), axis, 0, size)
-
-
-def per_tensor(name: str, parameter: Value) -> Value:
-    if core.differ(parameter.size, 1):
-        raise ShapeError(f"{name} is {parameter}, but must be one number")
-    return core.reshape(parameter, ())

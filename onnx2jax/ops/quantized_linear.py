@@ -1,12 +1,13 @@
 """Products and convolutions of quantized tensors. The sums are exact, in int32."""
 
-from collections.abc import Sequence
+from typing import Unpack
 
 from onnx2jax import core
 from onnx2jax.core import Value
 from onnx2jax.core.dtypes import FLOAT32
-from onnx2jax.ops.conv import add_bias, conv
-from onnx2jax.ops.quantize import centered, per_tensor, saturated, spread
+from onnx2jax.ops.conv import ConvAttributes, add_bias, conv
+from onnx2jax.ops.operands import scalar
+from onnx2jax.ops.quantize import centered, saturated, spread
 from onnx2jax.ops.registry import Fixed, operator
 
 
@@ -38,20 +39,13 @@ def conv_integer(
     w: Value,
     x_zero: Value | None = None,
     w_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **attributes: Unpack[ConvAttributes],
 ) -> Value:
     return conv(
-        centered(x, None if x_zero is None else per_tensor("the input's zero point", x_zero)),
+        centered(x, None if x_zero is None else scalar("the input's zero point", x_zero)),
         centered(w, None if w_zero is None else spread("the kernel's zero point", w_zero, w, 0)),
-        auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads,
-        strides=strides,
-    )  # fmt: skip
+        **attributes,
+    )
 
 
 @operator("QLinearConv", since=10)
@@ -65,30 +59,18 @@ def qlinear_conv(
     y_scale: Fixed,
     y_zero: Value,
     b: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **attributes: Unpack[ConvAttributes],
 ) -> Value:
-    total = conv_integer(
-        x, w, x_zero, w_zero,
-        auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads,
-        strides=strides,
-    )  # fmt: skip
-    scale = per_tensor("the input's scale", x_scale) * core.along(w_scale, 1, total.rank)
+    total = conv_integer(x, w, x_zero, w_zero, **attributes)
+    scale = scalar("the input's scale", x_scale) * core.along(w_scale, 1, total.rank)
     return requantize(add_bias(total, b), scale, y_scale, y_zero)
 
 
 def requantize(total: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
     """Integers in units of `scale`, quantized anew. The scales are divided first, as in other runtimes."""
-    ratio = core.divide_exactly(scale, core.widen(per_tensor("the result's scale", y_scale)))
+    ratio = core.divide_exactly(scale, core.widen(scalar("the result's scale", y_scale)))
     steps = core.unary("round", core.convert(total, FLOAT32) * core.broadcast_to(ratio, total.shape))
-    return saturated(
-        steps + core.convert(per_tensor("the result's zero point", y_zero), FLOAT32), y_zero.dtype
-    )
+    return saturated(steps + core.convert(scalar("the result's zero point", y_zero), FLOAT32), y_zero.dtype)
 
 
 def product_scale(a: Value, a_scale: Value, b: Value, b_scale: Value) -> Value:
@@ -112,7 +94,7 @@ def _per_column(name: str, parameter: Value, matrix: Value) -> Value:
 def _constant_along(summed: int, name: str, parameter: Value, matrix: Value) -> Value:
     """A scale or zero point as a scalar, or as matrices of size 1 along the axis that is summed."""
     if matrix.rank < 2 or parameter.size == 1:
-        return per_tensor(name, parameter)
+        return scalar(name, parameter)
     if parameter.rank == 1:
         parameter = core.unsqueeze(parameter, summed)
     core.check_shape(

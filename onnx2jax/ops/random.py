@@ -10,6 +10,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Size, Value, dtypes
 from onnx2jax.core.dtypes import BOOL, FLOAT32, DType
+from onnx2jax.ops.attributes import as_float_type
 from onnx2jax.ops.registry import Fixed, operator
 
 
@@ -22,9 +23,7 @@ def _draw(
 
 
 def _float_type(code: int | None, default: DType = FLOAT32) -> DType:
-    dtype = default if code is None else dtypes.from_onnx(code)
-    core.check_choice("the result's type", dtype.name, [d.name for d in dtypes.STANDARD_FLOATS])
-    return dtype
+    return as_float_type("the result's type", default if code is None else dtypes.from_onnx(code))
 
 
 def _normal(shape: Sequence[Size], dtype: DType, mean: float, scale: float, seed: float | None) -> Value:

@@ -4,7 +4,8 @@ Inputs are positional; an omitted optional one is None. Attributes are keywords:
 strs, tuples of them, NumPy arrays for tensors, and Subgraphs. The keyword `output_count`, if the
 function has it, receives the node's number of outputs. A function may return more outputs than
 the node uses, at no cost. If one would cost a read, the keyword `used_outputs` gives the positions
-of those that are needed, and the others may be None.
+of those that are needed, and the others may be None. Optional attributes that several operators share
+may be a TypedDict, taken as `**attributes: Unpack[...]`.
 
 A function serves from its `since` opset until the next one registered. Attributes are checked
 against the node's own schema version first, so a version that only adds some needs no adapter.
@@ -17,13 +18,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Protocol, TypeAlias, TypeVar, get_args, get_type_hints
+from typing import Annotated, Protocol, TypeAlias, TypeVar, Unpack, get_args, get_origin, get_type_hints
 
 from onnx2jax import core
 from onnx2jax.core import Item, ShapeError, Size, Value
 
 MICROSOFT = "com.microsoft"
 ML = "ai.onnx.ml"
+TRAINING = "ai.onnx.preview.training"
 
 Result: TypeAlias = Item | Sequence[Item | None]
 _Function = TypeVar("_Function", bound=Callable[..., Result])
@@ -73,43 +75,51 @@ class Operator:
     since: int
 
     @cached_property
+    def hints(self) -> dict[str, object]:
+        """Each parameter's annotation, with the keys of an unpacked TypedDict in its place."""
+        hints: dict[str, object] = {}
+        for name, hint in get_type_hints(self.function, include_extras=True).items():
+            hints |= get_type_hints(get_args(hint)[0]) if get_origin(hint) is Unpack else {name: hint}
+        hints.pop("return", None)
+        return hints
+
+    @cached_property
     def signature(self) -> inspect.Signature:
-        return inspect.signature(self.function)
+        """With those keys as optional keywords."""
+        declared = inspect.signature(self.function).parameters
+        keys = [name for name in self.hints if name not in declared]
+        kept = [p for p in declared.values() if not (keys and p.kind == p.VAR_KEYWORD)]
+        added = [inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=None) for key in keys]
+        return inspect.Signature(kept + added)
 
     @cached_property
     def inputs(self) -> list[inspect.Parameter]:
         return [p for p in self.signature.parameters.values() if p.kind < p.KEYWORD_ONLY]
 
     @cached_property
-    def _hints(self) -> dict[str, tuple[object, ...]]:
+    def _parts(self) -> dict[str, tuple[object, ...]]:
         """Each input's annotation, with the members of a union and the marks on them."""
-        hints = get_type_hints(self.function, include_extras=True)
-        members = {p.name: (hints.get(p.name), *get_args(hints.get(p.name))) for p in self.inputs}
+        members = {p.name: (self.hints[p.name], *get_args(self.hints[p.name])) for p in self.inputs}
         return {name: (*ms, *(mark for m in ms for mark in get_args(m))) for name, ms in members.items()}
 
     def input(self, index: int) -> inspect.Parameter | None:
         if index < len(self.inputs):
             return self.inputs[index]
-        return (
-            self.inputs[-1]
-            if self.inputs and self.inputs[-1].kind == self.inputs[-1].VAR_POSITIONAL
-            else None
-        )
+        return next((p for p in self.inputs if p.kind == p.VAR_POSITIONAL), None)
 
     def role(self, index: int) -> Role | None:
         parameter = self.input(index)
-        hints = self._hints[parameter.name] if parameter else ()
-        return next((hint for hint in hints if isinstance(hint, Role)), None)
+        parts = self._parts[parameter.name] if parameter else ()
+        return next((part for part in parts if isinstance(part, Role)), None)
 
     def accepts(self, index: int, item: Item | None) -> bool:
-        """Whether the annotation allows this kind of value. An input without one is a tensor."""
+        """Whether the annotation allows this kind of value. An input with a role is a tensor."""
         parameter = self.input(index)
         if parameter is None:
             return item is None
-        hints = self._hints[parameter.name]
-        if isinstance(item, Value) and (hints == (None,) or self.role(index)):
-            return True
-        return type(item) in hints
+        return type(item) in self._parts[parameter.name] or (
+            isinstance(item, Value) and bool(self.role(index))
+        )
 
 
 OPERATORS: dict[tuple[str, str], list[Operator]] = {}

@@ -101,19 +101,16 @@ def _stretches(
     """The axes that change, innermost first: that gather is the slowest, so it gets the least data."""
     core.check_choice("coordinate_transformation_mode", transform, resample.TRANSFORMS)
     shape, count = [x.shape[axis] for axis in axes], len(axes)
-    cropped = transform == CROP and roi is not None and roi.size != 0
-    roi = (
-        core.convert(roi, dtype)
-        if roi is not None and cropped
-        else core.constant([0] * count + [1] * count, dtype)
-    )
-    core.check_shape("roi", roi, [2 * count])
-    starts, ends = core.split(roi, [count, count], 0)
+    if transform != CROP or (roi is not None and roi.size == 0):
+        roi = None
+    region = core.constant([0] * count + [1] * count, dtype) if roi is None else core.convert(roi, dtype)
+    core.check_shape("roi", region, [2 * count])
+    starts, ends = core.split(region, [count, count], 0)
     scales = None if scales is None or scales.size == 0 else scales
     if sizes and scales is None:
         lengths, factors = _from_sizes(shape, sizes, policy, dtype)
     elif scales is not None and not sizes:
-        lengths, factors = _from_scales(shape, scales, ends - starts if cropped else None)
+        lengths, factors = _from_scales(shape, scales, None if roi is None else ends - starts)
     else:
         raise InvalidModelError("exactly one of scales and sizes must be given")
     stretches = (

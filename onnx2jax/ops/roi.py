@@ -153,9 +153,8 @@ def _bin_spans(first: Value, last: Value, bins: int, size: Size) -> tuple[Value,
     """Where each bin starts and stops, when they share the elements from `first` to `last`."""
     width = core.divide_exactly(core.maximum(last - first + 1, 1), bins)
     i = core.iota(bins, first.dtype)
-    return core.clip(core.floor(i * width) + first, 0, size), core.clip(
-        core.ceil((i + 1) * width) + first, 0, size
-    )
+    start, stop = core.floor(i * width) + first, core.ceil((i + 1) * width) + first
+    return core.clip(start, 0, size), core.clip(stop, 0, size)
 
 
 def _whole_bins(start: Value, stop: Value, size: Size, room: Size) -> _Bins:

@@ -1,12 +1,11 @@
-"""Scan, and Gradient: the operators whose subgraph is a plain function of tensors."""
+"""Scan: compiled as one, unless its body must read values."""
 
 from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Undecided, Value, dtypes
-from onnx2jax.ops.branch import all_hold
-from onnx2jax.ops.loop import iteration, tensors
 from onnx2jax.ops.registry import Subgraph, operator
+from onnx2jax.ops.subgraph import all_hold, iteration, tensors
 
 
 def _scan(body: core.Body, state: Sequence[Value], xs: Sequence[Value]) -> Sequence[Value]:
@@ -113,14 +112,3 @@ def scan_8(
 
     lengths = core.full([batch], steps, dtypes.INT64) if sequence_lens is None else sequence_lens
     return _scan(one_sequence, [], [core.convert(lengths, dtypes.INT64), *inputs])
-
-
-@operator("Gradient", domain="ai.onnx.preview.training")
-def gradient(
-    *inputs: Value, xs: Sequence[str], y: str, function: Subgraph, zs: Sequence[str] = ()
-) -> Sequence[Value]:
-    """The reader supplies `function`, the part of the graph from `xs` and `zs` to `y`."""
-    if len(inputs) != len(xs) + len(zs):
-        raise ShapeError(f"xs and zs name {len(xs) + len(zs)} tensors, but there are {len(inputs)} inputs")
-    with core.noting(None):
-        return core.grad(lambda *values: tensors(function(*values, *inputs[len(xs) :])), inputs[: len(xs)])

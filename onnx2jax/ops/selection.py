@@ -10,7 +10,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import Size, TensorType, Value, dtypes
 from onnx2jax.core.dtypes import INT64
-from onnx2jax.ops.generate import zero
+from onnx2jax.ops.operands import zero
 from onnx2jax.ops.registry import operator
 
 

@@ -1,12 +1,10 @@
-"""Sequences and optionals. Their lengths and presence are known during expansion, like shapes."""
+"""Sequences. Their lengths are known during expansion, like shapes."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
 from onnx2jax import core
 from onnx2jax.core import (
-    Item,
-    Maybe,
     ShapeError,
     Tail,
     TensorList,
@@ -16,8 +14,8 @@ from onnx2jax.core import (
     dtypes,
 )
 from onnx2jax.core.dtypes import DType
-from onnx2jax.ops.loop import iteration, tensors
 from onnx2jax.ops.registry import Int, Static, Subgraph, operator
+from onnx2jax.ops.subgraph import iteration, tensors
 
 MAX_SPLIT_PIECES = 2**20
 
@@ -106,11 +104,9 @@ def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: int = 0) 
     shape = sequence.items[0].shape
     axis = core.normalize_axis(axis, len(shape) + bool(new_axis))
     moved = core.moveaxis(sequence.stacked, 0, axis)
-    return (
-        moved
-        if new_axis
-        else core.reshape(moved, core.replaced(shape, axis, len(sequence.items) * shape[axis]))
-    )
+    if new_axis:
+        return moved
+    return core.reshape(moved, core.replaced(shape, axis, len(sequence.items) * shape[axis]))
 
 
 @operator("SequenceMap", since=17)
@@ -120,30 +116,9 @@ def sequence_map(sequence: TensorList, *others: TensorList | Value, body: Subgra
         raise ShapeError(f"the sequences must have one length, not {sorted(lengths)}")
     rows = []
     for i in range(len(sequence.items)):
+        inputs = [x.items[i] if isinstance(x, TensorList) else x for x in (sequence, *others)]
         with iteration(i):
-            rows.append(
-                tensors(body(*(x.items[i] if isinstance(x, TensorList) else x for x in (sequence, *others))))
-            )
+            rows.append(tensors(body(*inputs)))
     if not rows:
         return [TensorList((), sequence.dtype if dtype is None else dtype) for dtype in body.output_dtypes]
     return [_listed(column, column[0].dtype) for column in zip(*rows, strict=True)]
-
-
-@operator("Optional", since=15)
-def optional(item: Value | TensorList | None = None, *, type: DType | None = None) -> Maybe:
-    """The reader reduces the attribute `type` to its element type."""
-    return Maybe(item, item.dtype if item is not None else dtypes.FLOAT32 if type is None else type)
-
-
-@operator("OptionalHasElement", since=15)
-def optional_has_element(item: Item | None = None) -> Value:
-    return core.constant((item.item if isinstance(item, Maybe) else item) is not None)
-
-
-@operator("OptionalGetElement", since=15)
-def optional_get_element(item: Item) -> Item:
-    if not isinstance(item, Maybe):
-        return item
-    if item.item is None:
-        raise ShapeError("the optional is empty")
-    return item.item

@@ -41,7 +41,7 @@ def flatten(x: Value, *, axis: int = 1) -> Value:
 
 @operator("Squeeze", since=13)
 def squeeze(x: Value, axes: Ints | None = None) -> Value:
-    if axes is None:
+    if axes is None:  # unlike ==, a test for 0 raises Undecided if a symbolic size could be 1
         axes = [axis for axis, size in enumerate(x.shape) if not size - 1]
     return core.squeeze(x, axes)
 

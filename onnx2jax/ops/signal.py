@@ -11,6 +11,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import ShapeError, Size, Value, dtypes
 from onnx2jax.core.dtypes import FLOAT64
+from onnx2jax.ops.operands import fit_axis
 from onnx2jax.ops.registry import Count, Fixed, Int, operator
 
 _SHORT_FRAME = 32
@@ -28,11 +29,6 @@ def _check_parts(x: Value, *counts: int) -> None:
         raise ShapeError(f"the signal is {x}, but needs an axis of samples, and a last one of size {choices}")
 
 
-def _resized(x: Value, axis: int, size: Size) -> Value:
-    """Cut, or padded with zeros, at the end."""
-    return core.pad_axis(x, axis, 0, size - x.shape[axis])
-
-
 def _is_own_mirror(bins: Size, length: Size) -> Value:
     """True at frequency 0 and, for an even length, at the highest one."""
     return core.equal(core.iota(bins), 0) | core.equal(2 * core.iota(bins), length)
@@ -40,7 +36,7 @@ def _is_own_mirror(bins: Size, length: Size) -> Value:
 
 def _transform(x: Value, axis: int, length: Size, kept: Size, inverse: bool = False) -> Value:
     """The first `kept` points of the transform over `length` points."""
-    parts = core.moveaxis(_resized(_resized(core.widen(x), axis, length), -1, 2), axis, -2)
+    parts = core.moveaxis(fit_axis(fit_axis(core.widen(x), axis, length), -1, 2), axis, -2)
     spectrum = core.fft(core.binary("complex", parts[..., 0], parts[..., 1]), inverse)
     spectrum = core.moveaxis(core.narrow(spectrum, -1, 0, kept), -1, axis)
     imaginary = core.unary("imag", spectrum)
@@ -64,7 +60,7 @@ def _short_transform(frames: Value, length: int, kept: int) -> Value:
 def _real_inverse(x: Value, axis: int, length: Size) -> Value:
     """A bin and its missing mirror image add up to twice the bin's real contribution."""
     bins = length // 2 + 1
-    half = _resized(core.widen(x), axis, bins)
+    half = fit_axis(core.widen(x), axis, bins)
     doubled = core.where(core.along(_is_own_mirror(bins, length), axis, x.rank), half, 2 * half)
     return _transform(doubled, axis, length, length, inverse=True)[..., :1]
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from onnx2jax import core
 from onnx2jax.core import Size, Value, dtypes
 from onnx2jax.core.dtypes import INT64
-from onnx2jax.ops.generate import scalar
+from onnx2jax.ops.operands import scalar
 from onnx2jax.ops.registry import Static, operator
 from onnx2jax.ops.selection import unravel
 

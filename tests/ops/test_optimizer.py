@@ -3,7 +3,7 @@ import pytest
 from onnx import helper
 
 import onnx2jax
-from onnx2jax.ops.optimizer import TRAINING
+from onnx2jax.ops.registry import TRAINING
 from tests.models import assert_close, build, f32, normal, reference
 
 

@@ -32,10 +32,9 @@ def same_default(ours, theirs):
 
 def attribute_faults(schema, op):
     keywords = {p.name: p.default for p in op.signature.parameters.values() if p.kind == p.KEYWORD_ONLY}
-    open_ended = any(p.kind == p.VAR_KEYWORD for p in op.signature.parameters.values())
     for name, attribute in schema.attributes.items():
         if name not in keywords:
-            if not open_ended and name != "consumed_inputs":  # the reader drops it
+            if name != "consumed_inputs":  # the reader drops it
                 yield f"does not accept the attribute {name}"
         elif attribute.default_value.type and keywords[name] not in (REQUIRED, None, ()):
             default = helper.get_attribute_value(attribute.default_value)

@@ -9,12 +9,12 @@ from onnx2jax.core import InvalidModelError, ShapeError, Size, UnsupportedError,
 from onnx2jax.ops.dot_product import (
     Attended,
     attend,
-    check_together,
     merge_heads,
     positions,
     restrict,
     split_heads,
 )
+from onnx2jax.ops.operands import check_together, fit_axis
 from onnx2jax.ops.registry import MICROSOFT, Static, operator
 
 
@@ -54,7 +54,7 @@ def _unpadded_range(index: Value, batch: Size, keys: Size) -> Value:
     count = index.shape[0]
     if all(core.differ(count, size) for size in (batch, 2 * batch, 3 * batch + 2)):
         raise ShapeError(f"the mask is {index}, but needs {batch}, {2 * batch} or {3 * batch + 2} elements")
-    both = core.pad_axis(index, 0, 0, 2 * batch - count)
+    both = fit_axis(index, 0, 2 * batch)
     ends, starts = (core.along(x, 0, 4) for x in core.split(both, (batch, batch), 0))
     starts = core.where(core.equal(core.constant(count), 2 * batch), starts, 0)
     key_at = positions(keys, 3, index.dtype)
@@ -63,7 +63,7 @@ def _unpadded_range(index: Value, batch: Size, keys: Size) -> Value:
 
 def _over_keys(x: Value, cache: _Cache) -> Value:
     """A mask or a bias need not cover the unused part of a buffer."""
-    return x if cache.used is None else core.pad_axis(x, -1, 0, cache.key.shape[2] - x.shape[-1])
+    return x if cache.used is None else fit_axis(x, -1, cache.key.shape[2])
 
 
 def _unpadded(mask: Value, q: Value, cache: _Cache) -> Value:
@@ -147,7 +147,10 @@ def attention(
         k, v, past_key, past_value, past_sequence_length if past_present_share_buffer else None
     )
     y = _attend_to_cache(
-        *(q, cache, mask_index, attention_bias),
+        q,
+        cache,
+        mask_index,
+        attention_bias,
         unidirectional=unidirectional,
         mask_filter_value=mask_filter_value,
         scale=scale,
@@ -230,7 +233,10 @@ def multi_head_attention(
     cache = _extend_cache(k, v, past_key, past_value, past_sequence_length)
     seen = cache if cache_indirection is None else _follow_beams(cache, cache_indirection)
     y = _attend_to_cache(
-        *(q, seen, key_padding_mask, attention_bias),
+        q,
+        seen,
+        key_padding_mask,
+        attention_bias,
         unidirectional=unidirectional,
         mask_filter_value=mask_filter_value,
         scale=scale,

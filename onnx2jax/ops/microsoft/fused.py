@@ -1,11 +1,12 @@
 """Products and convolutions that ONNX Runtime's optimizers have fused with their neighbours."""
 
 from collections.abc import Mapping, Sequence
+from typing import Unpack
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Value
 from onnx2jax.ops.activation import gelu
-from onnx2jax.ops.conv import conv
+from onnx2jax.ops.conv import ConvAttributes, conv
 from onnx2jax.ops.matmul import gemm
 from onnx2jax.ops.named_activation import find_activation
 from onnx2jax.ops.registry import MICROSOFT, operator
@@ -78,51 +79,19 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **attributes: Unpack[ConvAttributes],
 ) -> Value:
     """`z` is added before the activation."""
-    y = conv(
-        *(x, w, b),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(x, w, b, **attributes)
     if z is not None:
         y += core.broadcast_to(z, y.shape)
     return _activate(y, activation, dict(zip(("alpha", "beta"), activation_params, strict=False)))
 
 
 @operator("NhwcConv", domain=MICROSOFT)
-def nhwc_conv(
-    x: Value,
-    w: Value,
-    b: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
-) -> Value:
+def nhwc_conv(x: Value, w: Value, b: Value | None = None, **attributes: Unpack[ConvAttributes]) -> Value:
     """The kernel has its input channels last too."""
-    y = conv(
-        *(core.moveaxis(x, -1, 1), core.moveaxis(w, -1, 1), b),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    y = conv(core.moveaxis(x, -1, 1), core.moveaxis(w, -1, 1), b, **attributes)
     return core.moveaxis(y, 1, -1)
 
 

@@ -2,9 +2,10 @@
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Size, UnsupportedError, Value, dtypes
-from onnx2jax.ops.dot_product import attend, check_together, merge_heads, positions, restrict, split_heads
+from onnx2jax.ops.dot_product import attend, merge_heads, positions, restrict, split_heads
 from onnx2jax.ops.microsoft.kv_cache import Cache, Step, full_cache, present_length, sliding_cache
 from onnx2jax.ops.normalization import rms_normalization
+from onnx2jax.ops.operands import check_together, fit_axis
 from onnx2jax.ops.registry import MICROSOFT, Fixed, Static, operator
 from onnx2jax.ops.rotary import look_up_angles, rotate
 
@@ -44,7 +45,7 @@ def _bias_of_visible(bias: Value, cache: Cache, sliding: bool) -> Value:
     core.check_rank("attention_bias", bias, 4)
     batch, _, rows, _ = cache.visible.shape
     if not sliding:
-        return core.pad_axis(bias, 3, 0, rows - bias.shape[3])
+        return fit_axis(bias, 3, rows)
     columns = core.minimum(cache.first + positions(rows, 3, cache.first.dtype), bias.shape[3] - 1)
     bias = core.broadcast_to(bias, (batch, *bias.shape[1:]))
     return core.gather(bias, [core.reshape(columns, (batch, rows))], 3, batch=1)

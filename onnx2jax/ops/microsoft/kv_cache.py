@@ -6,6 +6,7 @@ from math import nan
 from onnx2jax import core
 from onnx2jax.core import Operand, ShapeError, Size, Undecided, Value
 from onnx2jax.ops.dot_product import positions
+from onnx2jax.ops.operands import fit_axis
 
 
 @dataclass(frozen=True)
@@ -47,8 +48,7 @@ def present_length(total: Value, past: Size, new: Size) -> Size:
 
 def _in_use(past: Value, count: Value, length: Size) -> Value:
     """`length` rows: the first `count` of `past`, then zeros."""
-    padded = core.pad_axis(past, 2, 0, length - past.shape[2])
-    return core.where(positions(length, 2, count.dtype) < count, padded, 0)
+    return core.where(positions(length, 2, count.dtype) < count, fit_axis(past, 2, length), 0)
 
 
 def _write(buffer: Value, new: Value, start: Value, written: Operand) -> Value:

@@ -2,8 +2,9 @@
 
 from onnx2jax import core
 from onnx2jax.core import ShapeError, Value, dtypes
-from onnx2jax.ops.dot_product import check_together
+from onnx2jax.ops.activation import swish
 from onnx2jax.ops.normalization import group_normalization, layer_normalization, rms_normalization
+from onnx2jax.ops.operands import check_together
 from onnx2jax.ops.registry import MICROSOFT, operator
 
 
@@ -116,7 +117,7 @@ def group_norm(
     channels = -1 if channels_last else 1
     y = core.moveaxis(core.widen(x), channels, 1)
     y = group_normalization(y, _like(y, gamma), _like(y, beta), num_groups=groups, epsilon=epsilon)
-    return _like(x, core.moveaxis(y * core.sigmoid(y) if activation else y, 1, channels))
+    return _like(x, core.moveaxis(swish(y) if activation else y, 1, channels))
 
 
 @operator("SkipGroupNorm", domain=MICROSOFT)

@@ -1,12 +1,16 @@
 """The QLinear operators that ONNX Runtime's quantizer emits: dequantize, compute in float32, quantize."""
 
 from collections.abc import Sequence
+from typing import Unpack
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import FLOAT32, DType
+from onnx2jax.ops.activation import leaky_relu
+from onnx2jax.ops.conv import ConvAttributes
+from onnx2jax.ops.operands import scalar
 from onnx2jax.ops.pool import average_pool
-from onnx2jax.ops.quantize import centered, dequantize, per_tensor, quantize, saturated
+from onnx2jax.ops.quantize import centered, dequantize, quantize, saturated
 from onnx2jax.ops.quantized_linear import qlinear_conv, requantize
 from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
 from onnx2jax.ops.window import spatial_shape
@@ -16,19 +20,19 @@ operator("DequantizeLinear", domain=MICROSOFT)(dequantize)
 
 
 def _real(x: Value, scale: Value, zero: Value | None) -> Value:
-    return dequantize(x, per_tensor("a scale", scale), zero)
+    return dequantize(x, scalar("a scale", scale), zero)
 
 
 def _zero_or_default(zero: Value | None, dtype: DType) -> Value:
-    return core.constant(0, dtype) if zero is None else per_tensor("the result's zero point", zero)
+    return core.constant(0, dtype) if zero is None else scalar("the result's zero point", zero)
 
 
 def _quantized(y: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
-    return quantize(y, per_tensor("the result's scale", scale), _zero_or_default(zero, dtype))
+    return quantize(y, scalar("the result's scale", scale), _zero_or_default(zero, dtype))
 
 
 def _ratio(x: Value, y_scale: Value) -> Value:
-    return core.divide_exactly(x, per_tensor("the result's scale", y_scale))
+    return core.divide_exactly(x, scalar("the result's scale", y_scale))
 
 
 def _shifted(steps: Value, zero: Value | None, dtype: DType) -> Value:
@@ -67,8 +71,7 @@ def qlinear_leaky_relu(
     x: Value, x_scale: Fixed, x_zero: Value | None, y_scale: Fixed, y_zero: Value | None = None,
     *, alpha: float = 0.01,
 ) -> Value:  # fmt: skip
-    real = _real(x, x_scale, x_zero)
-    return _quantized(core.where(real < 0, real * alpha, real), y_scale, y_zero, x.dtype)
+    return _quantized(leaky_relu(_real(x, x_scale, x_zero), alpha=alpha), y_scale, y_zero, x.dtype)
 
 
 @operator("QLinearSoftmax", domain=MICROSOFT)
@@ -112,10 +115,10 @@ def qlinear_reduce_mean(
     *, axes: Sequence[int], keepdims: int,
 ) -> Value:  # fmt: skip
     axes = core.normalize_axes(axes or None, x.rank)
-    steps = centered(x, None if x_zero is None else per_tensor("the zero point", x_zero))
+    steps = centered(x, None if x_zero is None else scalar("the zero point", x_zero))
     total, count = core.reduce_sum(steps, axes, bool(keepdims)), core.product(x.shape[i] for i in axes)
     y_scale = y_scale * core.convert(core.constant(count), y_scale.dtype)
-    return requantize(total, per_tensor("the scale", x_scale), y_scale, _zero_or_default(y_zero, x.dtype))
+    return requantize(total, scalar("the scale", x_scale), y_scale, _zero_or_default(y_zero, x.dtype))
 
 
 @operator("QLinearGlobalAveragePool", domain=MICROSOFT)
@@ -157,18 +160,10 @@ def qlinear_conv_any_layout(
     x: Value, x_scale: Fixed, x_zero: Value, w: Value, w_scale: Fixed, w_zero: Value, y_scale: Fixed,
     y_zero: Value, b: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
     channels_last: int = 0,
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    **attributes: Unpack[ConvAttributes],
 ) -> Value:  # fmt: skip
     channels = -1 if channels_last else 1
-    y = qlinear_conv(
-        core.moveaxis(x, channels, 1), x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, b,
-        auto_pad=auto_pad, dilations=dilations, group=group, kernel_shape=kernel_shape, pads=pads,
-        strides=strides,
-    )  # fmt: skip
+    x = core.moveaxis(x, channels, 1)
+    y = qlinear_conv(x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, b, **attributes)
     return core.moveaxis(y, 1, channels)

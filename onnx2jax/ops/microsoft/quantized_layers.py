@@ -35,7 +35,9 @@ def quantized_attention(
     q, k, v = core.split(projected, [projected.shape[-1] // 3] * 3, -1)
     past_key, past_value = (None, None) if past is None else (past[0], past[1])
     y, key, value, *_ = multi_head_attention(
-        *(q, k, v),
+        q,
+        k,
+        v,
         key_padding_mask=mask_index,
         past_key=past_key,
         past_value=past_value,

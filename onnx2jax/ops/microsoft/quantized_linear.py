@@ -3,6 +3,7 @@
 from onnx2jax import core
 from onnx2jax.core import Value, dtypes
 from onnx2jax.core.dtypes import INT32, UINT32
+from onnx2jax.ops.operands import check_together
 from onnx2jax.ops.quantize import dynamic_quantize
 from onnx2jax.ops.quantized_linear import matmul_integer, product_scale, requantize
 from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
@@ -58,10 +59,9 @@ def quantized_gemm(
     total, scale = matmul_integer(a, b, a_zero, b_zero), product_scale(a, a_scale * alpha, b, b_scale)
     if c is not None:
         total += core.broadcast_to(c, total.shape)
-    if y_scale is None and y_zero is None:
-        return core.convert(total, scale.dtype) * scale
+    check_together(y_scale=y_scale, y_zero_point=y_zero)
     if y_scale is None or y_zero is None:
-        raise core.InvalidModelError("y_scale and y_zero_point must be given together")
+        return core.convert(total, scale.dtype) * scale
     return requantize(total, scale, y_scale, y_zero)
 
 

@@ -26,7 +26,10 @@ def rotary_embedding(
         position_ids = core.reshape(position_ids, (1, 1)) + core.iota(x.shape[-2], position_ids.dtype)
     if x.rank == 4 or num_heads:
         return rotary.rotary_embedding(
-            *(x, cos_cache, sin_cache, position_ids),
+            x,
+            cos_cache,
+            sin_cache,
+            position_ids,
             interleaved=interleaved,
             num_heads=num_heads,
             rotary_embedding_dim=rotary_embedding_dim,

@@ -7,6 +7,7 @@ from onnx2jax import core
 from onnx2jax.core import ShapeError, Value, dtypes
 from onnx2jax.core.dtypes import FLOAT32
 from onnx2jax.ops.attributes import as_indices, check_length, one_of
+from onnx2jax.ops.operands import fit_axis
 from onnx2jax.ops.registry import ML, operator
 
 
@@ -37,8 +38,7 @@ def feature_vectorizer(*xs: Value, inputdimensions: Sequence[int] = ()) -> Value
         core.reshape(x, (x.shape[0], core.product(x.shape[1:])) if x.rank > 1 else (1, x.size)) for x in xs
     ]
     if inputdimensions:
-        widths = zip(blocks, inputdimensions, strict=True)
-        blocks = [core.pad_axis(x, 1, 0, width - x.shape[1]) for x, width in widths]
+        blocks = [fit_axis(x, 1, width) for x, width in zip(blocks, inputdimensions, strict=True)]
     return core.concat([core.convert(x, FLOAT32) for x in blocks], 1)
 
 

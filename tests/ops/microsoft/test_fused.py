@@ -55,6 +55,15 @@ def test_fused_conv_adds_before_it_activates(activation):
     check(body, {"x": normal(2, 4, 5, 5), "z": normal(2, 6, 5, 5)}, {"w": normal(6, 2, 3, 3), "b": normal(6)})
 
 
+@pytest.mark.parametrize(
+    ("attribute", "message"), [("stride=[2]", 'unknown attribute "stride"'), ("group=1.0", "wrong type")]
+)
+def test_the_attributes_shared_with_conv_are_checked(attribute, message):
+    body = f"y = com.microsoft.FusedConv<{attribute}>(x, x)"
+    with pytest.raises(onnx2jax.Error, match=message):
+        onnx2jax.load(build(body, {"x": normal(1, 1, 3)}, symbolic=False))
+
+
 def test_an_unknown_activation_is_refused():
     body = 'y = com.microsoft.FusedGemm<activation="Floor">(a, a)'
     with pytest.raises(onnx2jax.Error, match="Floor"):

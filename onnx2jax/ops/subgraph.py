@@ -1,0 +1,47 @@
+"""What the operators that expand a subgraph share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
+
+from onnx2jax import core
+from onnx2jax.core import DynamicShapeError, InvalidModelError, Item, ShapeError, TensorType, Undecided, Value
+
+# What a subgraph may raise when it is expanded ahead of knowing that it will run.
+SPECULATION_ERRORS = (Undecided, ShapeError, DynamicShapeError, InvalidModelError)
+
+
+def truth(condition: Value) -> Value:
+    """A condition as a scalar."""
+    if condition.dtype != core.dtypes.BOOL or core.differ(condition.size, 1):
+        raise ShapeError(f"a condition must be one boolean, not {condition}")
+    return core.reshape(condition, ())
+
+
+def all_hold(claims: Sequence[Value]) -> Value:
+    return reduce(Value.__and__, claims) if claims else core.constant(True)
+
+
+def either_type(a: TensorType, b: TensorType) -> TensorType:
+    """At load, a type that describes both."""
+    if a.dtype != b.dtype or len(a.shape) != len(b.shape):
+        raise Undecided(f"a value may be {a} or {b}")
+    return TensorType(
+        a.dtype, tuple(m if m == n else core.unknown_size() for m, n in zip(a.shape, b.shape, strict=True))
+    )
+
+
+@contextmanager
+def iteration(index: Value | int) -> Iterator[None]:
+    """Gives the body's random operators a stream of their own."""
+    scope = core.current_scope()
+    with core.within(replace(scope, key=core.fold_in(core.fold_in(scope.key, scope.stream), index))):
+        yield
+
+
+def tensors(items: Sequence[Item]) -> list[Value]:
+    values = [item for item in items if isinstance(item, Value)]
+    if len(values) < len(items):
+        raise ShapeError("a sequence, an optional or a map stands where a tensor is needed")
+    return values
