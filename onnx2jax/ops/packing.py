@@ -119,9 +119,11 @@ def _change_base(digits: Value, old: int, new: int, length: int) -> Value:
     numbers themselves never exist, so 32-bit arithmetic is enough.
     """
     places = [[old**i // new**j % new for j in range(length)] for i in range(digits.shape[-1])]
-    carry, result = core.constant(0, INT32), []
-    for column in core.unstack(core.convert(digits, INT32) @ core.constant(np.array(places), INT32), -1):
+    columns = core.moveaxis(core.convert(digits, INT32) @ core.constant(np.array(places), INT32), -1, 0)
+
+    def add_column(carry: Value, column: Value) -> list[Value]:
         total = column + carry
-        carry = total / new
-        result.append(total - carry * new)
-    return core.convert(core.stack(result, -1), UINT8)
+        return [total / new, core.binary("rem", total, new)]
+
+    _, result = core.scan(add_column, [core.full(columns.shape[1:], 0, INT32)], [columns], length)
+    return core.convert(core.moveaxis(result, 0, -1), UINT8)
