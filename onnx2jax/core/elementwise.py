@@ -71,7 +71,7 @@ _NUMPY: dict[str, Callable[..., Array | None]] = {
     "round": np.rint, "sqrt": np.sqrt, "exp": np.exp, "log": np.log, "stop_gradient": np.asarray,
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide, "pow": np.power, "max": np.maximum,
     "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
-    "rem": lambda a, b: np.fmod(a, b) if b.all() else None,
+    "rem": lambda a, b: np.fmod(a, b) if b.all() else None, "rsqrt": lambda a: 1 / np.sqrt(a),
     "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
 }  # fmt: skip
 _SYMBOLIC: dict[str, Callable[..., Size]] = {

@@ -12,6 +12,7 @@ from onnx2jax.core import Graph, Node, Value
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.runtime.cache import Cache
 from onnx2jax.runtime.inputs import Tensor
+from onnx2jax.runtime.small_weights import prepare_small
 
 # Unpacking or transforming a weight enlarges it by less than this. Spreading it over a batch is not kept.
 _MAX_GROWTH = 16
@@ -85,6 +86,12 @@ class Variant:
         return jax.jit(onnx_model)
 
     def prepare(self, wanted: Sequence[Prepared], weights: Mapping[str, Tensor]) -> list[jax.Array]:
+        found = prepare_small([p.value for p in wanted], weights, self.context)
+        if rest := [p for p in wanted if p.value not in found]:
+            found.update(zip((p.value for p in rest), self._prepare_compiled(rest, weights), strict=True))
+        return [found[p.value] for p in wanted]
+
+    def _prepare_compiled(self, wanted: Sequence[Prepared], weights: Mapping[str, Tensor]) -> list[jax.Array]:
         graph, context = Graph((), tuple(p.value for p in wanted)), self.context
 
         def prepare_weights(weights: Mapping[str, Tensor]) -> list[jax.Array]:
