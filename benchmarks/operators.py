@@ -26,7 +26,9 @@ from onnx2jax.cli.console import Report, duration, progress, table
 from onnx2jax.cli.timing import Call, awaited, race
 from onnx2jax.core.dtypes import Array
 from onnx2jax.lowering import Context
+from onnx2jax.rewrite.few_rows import swap_few_rows
 from onnx2jax.rewrite.strategies import applicable, choose
+from onnx2jax.rewrite.transform import apply_rule
 from onnx2jax.runtime.variant import Variant
 from onnx2jax.runtime.weights import Weights
 
@@ -72,7 +74,24 @@ FAMILIES = {
         Convolution((56, 56), 128, 128, 3, stride=2),
         Convolution((14, 14), 512, 512, 3, stride=2),
         Convolution((28, 28), 128, 128, 3, dilation=2),
+        Convolution((120, 160), 96, 24, 3),
+        Convolution((128, 128), 16, 16, 3),
+        Convolution((7, 7), 512, 512, 3, batch=8),
+        Convolution((256, 256), 64, 64, 3),
+    ],
+    "5x5": [Convolution((28, 28), 32, 64, 5), Convolution((27, 27), 96, 256, 5)],
+    "grouped": [
+        Convolution((56, 56), 128, 128, 3, groups=32),
         Convolution((28, 28), 256, 256, 3, groups=32),
+        Convolution((14, 14), 512, 512, 3, groups=32),
+        Convolution((14, 14), 320, 320, 3, groups=5),
+        Convolution((28, 28), 240, 240, 1, groups=3),
+        Convolution((200,), 768, 768, 127, groups=16),
+    ],
+    "3d": [
+        Convolution((32, 32, 32), 32, 32, 3),
+        Convolution((32, 32, 32), 32, 64, 3, stride=2),
+        Convolution((48, 48, 48), 4, 16, 3),
     ],
     "depthwise": [
         Convolution((112, 112), 32, 32, 3, groups=32),
@@ -84,6 +103,10 @@ FAMILIES = {
         Convolution((3000,), 80, 384, 3),
         Convolution((3000,), 384, 384, 3, stride=2),
         Convolution((60,), 192, 768, 3),
+        Convolution((192,), 192, 384, 5),
+        Convolution((1536,), 128, 128, 3),
+        Convolution((1536,), 128, 128, 7, dilation=3),
+        Convolution((8192,), 64, 64, 3),
         Convolution((8192,), 64, 64, 7, dilation=3),
     ],
 }
@@ -121,7 +144,8 @@ def time_strategies(shape: Convolution, setting: Setting) -> tuple[str, dict[str
     want = np.moveaxis(np.asarray(peer.run(feeds)["y"]), 1, -1)
     contenders: dict[str, Call] = {}
     for strategy in applicable(op, x, kernel):
-        variant = Variant(core.Graph((x,), (strategy(op, x, kernel, result),)), Context(setting.precision))
+        graph = apply_rule(core.Graph((x,), (strategy(op, x, kernel, result),)), swap_few_rows)
+        variant = Variant(graph, Context(setting.precision))
         ready = Weights({"kernel": jax.device_put(weight)}, {}).prepared(variant)
         operands = [*(ready[p.key] for p in variant.prepared), jax.device_put(image)]
         contenders[strategy.__name__] = awaited(variant.compiled, *operands)

@@ -81,7 +81,9 @@ def _bilinear(op: core.Bilinear, context: Context, y: jax.Array, a: jax.Array, b
     def _(primals: Sequence[jax.Array], changes: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
         y, a, b = primals
         sides = ((op.by_first, b, changes[1]), (op.by_second, a, changes[2]))
-        terms = [tangent(graph, y, other, d) for graph, other, d in sides if not isinstance(d, SymbolicZero)]
+        terms = [
+            tangent(build(), y, other, d) for build, other, d in sides if not isinstance(d, SymbolicZero)
+        ]
         return product(y, a, b), sum(terms[1:], terms[0]) if terms else jnp.zeros_like(y)
 
     return product(lax.stop_gradient(y), *varying_like((a, b), [y]))

@@ -1,7 +1,7 @@
 """Ops that the compiler cannot see into."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx2jax.core.dtypes import STRING, Array
 from onnx2jax.core.graph import Graph, Node, Op, TensorType, Value, apply_many
@@ -39,13 +39,15 @@ class Barrier(Op):
 
 @dataclass(frozen=True)
 class Bilinear(Op):
-    """The first operand, which is linear in each of the other two, with its gradients spelled out.
+    """The first operand, which is `product` of the other two, with its gradients spelled out.
 
-    `by_first` maps the result's gradient and the second factor to the first factor's gradient.
+    `by_first` builds, only if it is needed, the graph from the result's gradient and the second factor to
+    the first factor's gradient.
     """
 
-    by_first: Graph
-    by_second: Graph
+    product: Op
+    by_first: Callable[[], Graph] = field(compare=False, repr=False)
+    by_second: Callable[[], Graph] = field(compare=False, repr=False)
 
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0]

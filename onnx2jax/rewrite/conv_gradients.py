@@ -4,22 +4,23 @@ JAX's own are convolutions in unusual layouts, which XLA may run as scalar loops
 shifted slices is a sum of padded copies. These are an ordinary convolution, and a product for each tap.
 """
 
-from collections.abc import Callable
-
 from onnx2jax import core
 from onnx2jax.core import Conv, Graph, Value, dtypes
 from onnx2jax.rewrite.conv_transpose import by_phases
-from onnx2jax.rewrite.windows import pad_space, stored
+from onnx2jax.rewrite.windows import Convolve, pad_space, stored, take_pixels, window_positions
 
-Convolve = Callable[[Conv, Value, Value], Value]
+_FEW_CHANNELS = 4
 
 
 def with_fast_gradients(op: Conv, x: Value, kernel: Value, y: Value, convolve: Convolve) -> Value:
     """`y` is the result of `op`, which is dense, or depthwise with one output for each channel."""
     g, image, weights = (core.parameter(value.type) for value in (y, x, kernel))
-    by_input = Graph((g, weights), (_by_input(op, x.shape, g, weights, convolve),))
-    by_kernel = Graph((g, image), (_by_kernel(op, kernel.shape, g, image),))
-    return core.apply(core.Bilinear(by_input, by_kernel), y, x, kernel)
+    gradients = core.Bilinear(
+        op,
+        lambda: Graph((g, weights), (_by_input(op, image.shape, g, weights, convolve),)),
+        lambda: Graph((g, image), (_by_kernel(op, weights.shape, g, image),)),
+    )
+    return core.apply(gradients, y, x, kernel)
 
 
 def _by_input(op: Conv, shape: core.Shape, g: Value, kernel: Value, convolve: Convolve) -> Value:
@@ -46,6 +47,10 @@ def _by_kernel(op: Conv, shape: core.Shape, g: Value, x: Value) -> Value:
     window, pixels = shape[:-2], range(g.rank - 1)
     x = pad_space(x, op.pads)
     rows = core.moveaxis(g, -1, 0)
+    if op.groups == 1 and shape[-2] <= _FEW_CHANNELS:  # too narrow for a product of its own
+        positions = window_positions(x.shape[1:-1], window, op.strides, op.dilations, g.shape[1:-1])
+        columns = core.reshape(stored(take_pixels(x, positions)), (*g.shape[:-1], -1))
+        return core.reshape(core.moveaxis(core.dot(rows, columns, (range(1, g.rank), pixels)), 0, 1), shape)
 
     def one_tap(index: Value) -> list[Value]:
         view = x

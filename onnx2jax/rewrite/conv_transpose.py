@@ -3,15 +3,12 @@
 The plain form convolves the zeros that it puts between input pixels. This one multiplies only the pixels.
 """
 
-from collections.abc import Callable
-
 from onnx2jax import core
 from onnx2jax.core import Conv, ConvTranspose, Value
+from onnx2jax.rewrite.windows import Convolve
 
 
-def by_phases(
-    op: ConvTranspose, x: Value, kernel: Value, convolve: Callable[[Conv, Value, Value], Value]
-) -> Value:
+def by_phases(op: ConvTranspose, x: Value, kernel: Value, convolve: Convolve) -> Value:
     """For one group and no dilation. Output i * stride + p takes kernel positions p, p + stride..."""
     *window, inputs, outputs = kernel.shape
     rank, strides = len(window), op.strides

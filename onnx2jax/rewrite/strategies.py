@@ -4,17 +4,20 @@
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeAlias
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Graph, Node, Shape, Size, Value, dtypes
 from onnx2jax.rewrite.conv_gradients import with_fast_gradients
+from onnx2jax.rewrite.conv_groups import by_groups
 from onnx2jax.rewrite.conv_products import im2col, patches
+from onnx2jax.rewrite.conv_ranks import by_planes, one_row
 from onnx2jax.rewrite.conv_transpose import by_phases
 from onnx2jax.rewrite.depthwise import depthwise
 from onnx2jax.rewrite.pooling import shifted_slices
 from onnx2jax.rewrite.transform import Rule
-from onnx2jax.rewrite.winograd import TILE, winograd
+from onnx2jax.rewrite.winograd import SPAN, by_tiles
 
 Strategy: TypeAlias = Callable[[Conv, Value, Value, Shape], Value]
 
@@ -28,52 +31,63 @@ def direct(op: Conv, x: Value, kernel: Value, shape: Shape) -> Value:
     return core.apply(op, x, kernel)
 
 
+def winograd(op: Conv, x: Value, kernel: Value, shape: Shape) -> Value:
+    return by_tiles(op, x, kernel, shape, _by_strategy)
+
+
+def planes(op: Conv, x: Value, kernel: Value, shape: Shape) -> Value:
+    return by_planes(op, x, kernel, shape, _by_strategy)
+
+
+def groups(op: Conv, x: Value, kernel: Value, shape: Shape) -> Value:
+    return by_groups(op, x, kernel, shape, convolve)
+
+
 def applicable(op: Conv, x: Value, kernel: Value) -> list[Strategy]:
     """The strategies that compute this convolution."""
     if not core.is_static(kernel.shape) or 0 in kernel.shape or 0 in x.shape or not dtypes.is_float(x.dtype):
         return [direct]
     window, dense = kernel.shape[:-2], op.groups == 1
     axes = list(zip(window, op.strides, op.dilations, strict=True))
-    sized = core.is_static(x.shape)
+    sized, is_wide = core.is_static(x.shape), x.dtype.itemsize >= 4
     conditions: dict[Strategy, bool] = {
         direct: True,
         depthwise: kernel.shape[-2] == 1 and core.product(window) <= _MAX_TAPS,
         patches: dense and all(width == 1 or (width, 1) == (stride, step) for width, stride, step in axes),
         im2col: dense and sized,
-        winograd: dense and sized and axes == [(3, 1, 1)] * 2 and x.dtype.itemsize >= 4,
+        winograd: dense and sized and is_wide and 1 < window[0] < SPAN and axes[0][1:] == (1, 1),
+        one_row: dense and sized and len(axes) == 1,
+        planes: dense and sized and is_wide and len(axes) > 2,
+        groups: not dense and sized,
     }
     return [strategy for strategy, holds in conditions.items() if holds]
 
 
-def choose(op: Conv, x: Value, kernel: Value, shape: Shape) -> Strategy:
-    options = applicable(op, x, kernel)
-    windows, channels = core.product(shape[:-1]), kernel.shape[-2:]
-    if patches in options:
-        return patches
-    if depthwise in options and op.groups > 1:
-        return depthwise
-    if winograd in options and _suits_winograd(windows, *channels) and not _is_rounded(x):
-        return winograd
-    if im2col in options and _suits_im2col(windows, kernel.shape):
-        return im2col
-    return direct
-
-
-def _suits_winograd(windows: Size, inputs: Size, outputs: Size) -> bool:
-    """Enough channels to hide the transforms, and enough tiles to repay reading a kernel 4 times as large."""
-    spread = windows * max(inputs, outputs) * 9 // 4
-    return (
-        min(inputs, outputs) >= 64
-        and inputs * outputs <= 256**2
-        and windows >= 12 * TILE**2
-        and spread <= _MAX_COPY
+def choose(op: Conv, x: Value, kernel: Value, shape: Shape, without: Strategy | None = None) -> Strategy:
+    options = [direct] if 0 in shape else applicable(op, x, kernel)
+    windows, is_image = core.product(shape[:-1]), kernel.rank > 3
+    preferred: dict[Strategy, Callable[[], bool]] = {
+        patches: lambda: True,
+        depthwise: lambda: op.groups > 1,
+        groups: lambda: is_image,
+        winograd: lambda: is_image and _suits_winograd(windows, kernel.shape) and not _is_rounded(x),
+        im2col: lambda: is_image and _suits_im2col(windows, kernel.shape),
+        one_row: lambda: op.strides == (1,),
+        planes: lambda: True,
+    }
+    return next(
+        (s for s, suits in preferred.items() if s in options and s is not without and suits()), direct
     )
 
 
+def _suits_winograd(windows: Size, kernel: Shape) -> bool:
+    """Enough channels to hide the transforms, and enough tiles to repay reading a larger kernel."""
+    return min(kernel[-2:]) >= 24 and windows >= 192
+
+
 def _suits_im2col(windows: Size, kernel: Shape) -> bool:
-    """XLA's own kernel is slow on small images, and in one dimension."""
-    is_slow = windows <= _FEW_WINDOWS or (len(kernel) == 3 and kernel[-1] >= 128)
-    return is_slow and windows * core.product(kernel[:-1]) <= _MAX_COPY
+    """XLA's own kernel is slow on small images."""
+    return windows <= _FEW_WINDOWS and windows * core.product(kernel[:-1]) <= _MAX_COPY
 
 
 def _is_rounded(x: Value) -> bool:
@@ -81,19 +95,25 @@ def _is_rounded(x: Value) -> bool:
     return isinstance(x.op, core.Convert) and dtypes.is_integer(x.node.inputs[0].dtype)
 
 
-def _by_strategy(op: Conv, x: Value, kernel: Value) -> Value:
+def _by_strategy(op: Conv, x: Value, kernel: Value, without: Strategy | None = None) -> Value:
     shape = op.infer(x.type, kernel.type).shape
-    return (direct if 0 in shape else choose(op, x, kernel, shape))(op, x, kernel, shape)
+    return choose(op, x, kernel, shape, without)(op, x, kernel, shape)
 
 
 def convolve(op: Conv, x: Value, kernel: Value) -> Value:
     """The forms that are matrix products have fast gradients already."""
-    y = _by_strategy(op, x, kernel)
-    if not core.is_static(x.shape + kernel.shape) or not y.size or not x.node.varies or x.dtype.itemsize < 4:
-        return y
-    strategy = choose(op, x, kernel, y.shape)
-    is_plain = op.groups == 1 if strategy is direct else strategy is depthwise and op.groups == y.shape[-1]
-    return with_fast_gradients(op, x, kernel, y, _by_strategy) if is_plain and dtypes.is_float(x.dtype) else y
+    shape = op.infer(x.type, kernel.type).shape
+    strategy = choose(op, x, kernel, shape)
+    if strategy is depthwise:
+        is_plain = op.groups == shape[-1]
+    else:
+        is_plain = op.groups == 1 and strategy not in (patches, im2col)
+    is_sized = core.is_static(x.shape + kernel.shape) and 0 not in shape
+    if is_plain and is_sized and x.node.varies and x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
+        y = strategy(op, core.stop_gradient(x), core.stop_gradient(kernel), shape)
+        # JAX transposes a gradient twice, which would double the time to compile Winograd's many steps.
+        return with_fast_gradients(op, x, kernel, y, partial(_by_strategy, without=winograd))
+    return strategy(op, x, kernel, shape)
 
 
 def cpu_strategies(graph: Graph) -> Rule:

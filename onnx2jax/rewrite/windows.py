@@ -1,13 +1,17 @@
 """Sliding windows as slices, for the strategies that are built on them."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeAlias
 
 import numpy as np
 
 from onnx2jax import core
-from onnx2jax.core import Size, Value, dtypes
+from onnx2jax.core import Conv, Size, Value, dtypes
 from onnx2jax.core.dtypes import Array
+
+# How a strategy that is built on other convolutions computes those.
+Convolve: TypeAlias = Callable[[Conv, Value, Value], Value]
 
 
 def stored(x: Value) -> Value:

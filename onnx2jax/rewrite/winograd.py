@@ -1,19 +1,23 @@
-"""A 3×3 convolution by Winograd's F(4×4, 3×3): 36 multiplications for each 4×4 outputs instead of 144.
+"""Winograd's method along the first spatial axis: six products for a tile of rows.
 
-Both transforms are matrix products too, so they cost little beside many channels. Rounding errors
-are a few times those of the direct sum, and a NaN reaches its whole tile.
+With a kernel 3 high a tile has 4 rows, so this halves the arithmetic. Each product is a convolution
+over the other axes, and the transforms are loops over whole rows. To transform a second axis would
+cost more in copies than it saves. Rounding errors are about twice those of the direct sum, and a NaN
+or an infinity makes NaN of all rows of its tile.
 """
+
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Value
 from onnx2jax.core.dtypes import Array
-from onnx2jax.rewrite.windows import pad_space, stored, take_pixels, window_positions
+from onnx2jax.rewrite.windows import Convolve, pad_space, stored
 
-TILE = 4
-_SPAN = TILE + 2
 _POINTS = np.array([0, 1, -1, 2, -0.5])  # and infinity; these keep the errors small
+SPAN = len(_POINTS) + 1
 
 
 def _powers(count: int) -> Array:
@@ -21,24 +25,27 @@ def _powers(count: int) -> Array:
     return np.vstack([np.vander(_POINTS, count, increasing=True), np.eye(count)[-1]])
 
 
-def _both_axes(matrix: Array, like: Value) -> Value:
-    return core.constant(np.kron(matrix, matrix), like.dtype)
+def _mixed(factors: Array, xs: Sequence[Value]) -> Value:
+    """The factors are data and not code, so that XLA compiles one loop for all six points."""
+    scalars = [stored(core.constant(factor, xs[0].dtype)) for factor in factors]
+    return reduce(Value.__add__, (x * scalar for x, scalar in zip(xs, scalars, strict=True)))
 
 
-def winograd(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
-    batch, height, width, outputs = shape
-    inputs, counts = x.shape[-1], [core.ceil_div(size, TILE) for size in (height, width)]
-    spare = [count * TILE - size for count, size in zip(counts, (height, width), strict=True)]
-    x = pad_space(x, [(low, high + extra) for (low, high), extra in zip(op.pads, spare, strict=True)])
-    positions = window_positions(x.shape[1:-1], (_SPAN, _SPAN), (TILE, TILE), (1, 1), counts)
-    tiles = stored(core.moveaxis(take_pixels(x, positions.T), 1, 0))
-    spread = _both_axes(np.linalg.inv(_powers(_SPAN)).T.round(12), x) @ core.reshape(tiles, (_SPAN**2, -1))
-    products = core.reshape(spread, (_SPAN**2, -1, inputs)) @ transformed_kernel(kernel)
-    y = _both_axes(_powers(TILE).T, x) @ core.reshape(products, (_SPAN**2, -1))
-    y = core.transpose(core.reshape(y, (TILE, TILE, batch, *counts, outputs)), (2, 3, 0, 4, 1, 5))
-    return core.reshape(y, (batch, counts[0] * TILE, counts[1] * TILE, outputs))[:, :height, :width]
-
-
-def transformed_kernel(kernel: Value) -> Value:
-    spread = _both_axes(_powers(3), kernel) @ core.reshape(kernel, (9, -1))
-    return core.reshape(spread, (_SPAN**2, *kernel.shape[2:]))
+def by_tiles(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve) -> Value:
+    """For stride 1, no dilation and a kernel of fewer than SPAN rows, all on the first spatial axis."""
+    batch, height, *rest = shape
+    taps = int(kernel.shape[0])
+    tile = SPAN + 1 - taps
+    count, (low, high) = core.ceil_div(height, tile), op.pads[0]
+    x = stored(pad_space(x, [(low, high + count * tile - height), *op.pads[1:]]))
+    rows = [core.narrow(x, 1, i, count, tile) for i in range(SPAN)]
+    kernels = core.constant(_powers(taps), x.dtype) @ core.reshape(kernel, (taps, -1))
+    inner = Conv(op.strides[1:], op.dilations[1:], ((0, 0),) * len(op.pads[1:]), op.groups)
+    terms = []
+    for i, factors in enumerate(np.linalg.inv(_powers(SPAN)).T.round(12)):
+        mixed = core.reshape(stored(_mixed(factors, rows)), (batch * count, *x.shape[2:]))
+        weights = core.reshape(kernels[i], kernel.shape[1:])
+        product = convolve(inner, mixed, weights) if inner.strides else mixed @ weights
+        shares = core.constant(_powers(tile)[i].reshape(tile, *(1,) * len(rest)), x.dtype)
+        terms.append(product[:, None] * shares)
+    return core.reshape(sum(terms[1:], terms[0]), (batch, count * tile, *rest))[:, :height]

@@ -20,16 +20,16 @@ def both_forms(op, x, kernel):
     return graph_of(y), graph_of(with_fast_gradients(op, x, kernel, y, convolve))
 
 
-@pytest.mark.parametrize("groups", [1, 3])
+@pytest.mark.parametrize(("channels", "groups"), [(3, 1), (5, 1), (3, 3)])
 @few_examples
 @given(data=st.data(), rank=st.integers(1, 2))
-def test_gradients_equal_the_automatic_ones(groups, data, rank):
+def test_gradients_equal_the_automatic_ones(channels, groups, data, rank):
     def each(low, high, count=rank):
         return tuple(data.draw(st.integers(low, high)) for _ in range(count))
 
     op = core.Conv(each(1, 3), each(1, 2), tuple(each(0, 3, 2) for _ in range(rank)), groups)
-    kernel = tensor(*each(1, 3), *((3, 2) if groups == 1 else (1, 3)))
-    assert_equivalent(*both_forms(op, tensor(2, *each(5, 8), 3), kernel))
+    kernel = tensor(*each(1, 3), *((channels, 2) if groups == 1 else (1, 3)))
+    assert_equivalent(*both_forms(op, tensor(2, *each(5, 8), channels), kernel))
 
 
 @pytest.mark.parametrize("groups", [1, 2])

@@ -7,10 +7,10 @@ from onnx2jax import core
 from onnx2jax.core import dtypes
 from onnx2jax.rewrite import rewrite
 from onnx2jax.rewrite.conv_products import im2col, patches
+from onnx2jax.rewrite.conv_ranks import one_row
 from onnx2jax.rewrite.depthwise import depthwise
-from onnx2jax.rewrite.strategies import applicable, choose, cpu_strategies, direct
+from onnx2jax.rewrite.strategies import applicable, choose, cpu_strategies, direct, groups, planes, winograd
 from onnx2jax.rewrite.transform import apply_rule
-from onnx2jax.rewrite.winograd import winograd
 from tests.models import f32
 from tests.rewrite.graphs import (
     assert_equivalent,
@@ -34,29 +34,44 @@ def paddings(draw, rank, low=0):
 
 @st.composite
 def convolutions(draw, strategy):
-    rank = 2 if strategy is winograd else draw(st.integers(1, 3))
+    rank = {one_row: 1, planes: 3}.get(strategy) or draw(st.integers(1, 3))
     window, strides, dilations = sizes(draw, rank, 1, 3), sizes(draw, rank, 1, 3), sizes(draw, rank, 1, 2)
     if strategy is winograd:
-        window, strides, dilations = (3, 3), (1, 1), (1, 1)
+        window, strides, dilations = (
+            (draw(st.integers(2, 5)), *window[1:]),
+            (1, *strides[1:]),
+            (1, *dilations[1:]),
+        )
     if strategy is patches:
         window, dilations = tuple(draw(st.sampled_from([1, stride])) for stride in strides), (1,) * rank
     inputs, outputs = sizes(draw, 2, 1, 3)
-    groups = inputs if strategy is depthwise else 1
-    x = tensor(draw(st.integers(1, 2)), *sizes(draw, rank, 5, 9), inputs)
-    kernel = weight("k", *window, inputs // groups, outputs * groups)
-    return core.Conv(strides, dilations, paddings(draw, rank), groups), x, kernel
+    count = {depthwise: inputs, groups: draw(st.integers(2, 3))}.get(strategy, 1)
+    x = tensor(
+        draw(st.integers(1, 2)), *sizes(draw, rank, 5, 9), inputs * (count if strategy is groups else 1)
+    )
+    kernel = weight("k", *window, x.shape[-1] // count, outputs * count)
+    return core.Conv(strides, dilations, paddings(draw, rank), count), x, kernel
 
 
-@pytest.mark.parametrize("strategy", [patches, im2col, depthwise, winograd])
+@pytest.mark.parametrize("strategy", [patches, im2col, depthwise, winograd, one_row, planes, groups])
 @few_examples
 @given(data=st.data())
 def test_a_strategy_equals_the_convolution(strategy, data):
     op, x, kernel = data.draw(convolutions(strategy))
     assert strategy in applicable(op, x, kernel)
-    plain = core.apply(op, x, kernel)
-    rewritten = graph_of(strategy(op, x, kernel, plain.shape))
-    assert not count(rewritten, core.Conv)
-    assert_equivalent(graph_of(plain), rewritten)
+    shape = op.infer(x.type, kernel.type).shape
+    rewritten = graph_of(strategy(op, x, kernel, shape))
+    assert not any(node.op == op for node in rewritten.nodes)
+    # XLA kills the process on JAX's own gradient of some tiny strided and dilated 3-D convolutions.
+    reference = im2col if strategy is planes else direct
+    assert_equivalent(graph_of(reference(op, x, kernel, shape)), rewritten)
+
+
+def test_short_sequences_do_not_reach_into_each_other():
+    op, x, kernel = core.Conv((1,), (2,), ((1, 0),)), tensor(2, 6, 1), tensor(2, 1, 1)
+    rows = f32([[1, 2, 3, 4, 5, 6], [np.nan] * 6])[..., None]
+    (got,) = run(graph_of(one_row(op, x, kernel, (2, 5, 1))), rows, f32([[[10]], [[1]]]))
+    np.testing.assert_array_equal(got[0, :, 0], [2, 13, 24, 35, 46])
 
 
 @few_examples
@@ -85,18 +100,23 @@ def test_a_max_pool_keeps_nan_wherever_it_is():
 
 
 @pytest.mark.parametrize(
-    ("image", "kernel", "groups", "want"),
+    ("image", "kernel", "group_count", "want"),
     [
         ((1, 56, 56, 64), (1, 1, 64, 256), 1, patches),
         ((1, 56, 56, 96), (3, 3, 1, 96), 96, depthwise),
         ((1, 28, 28, 128), (3, 3, 128, 128), 1, winograd),
         ((1, 7, 7, 512), (3, 3, 512, 512), 1, im2col),
-        ((1, 128, 128, 32), (3, 3, 32, 32), 1, direct),
+        ((1, 128, 128, 3), (3, 3, 3, 32), 1, direct),
+        ((1, 28, 28, 256), (3, 3, 8, 256), 32, groups),
+        ((1, 3000, 80), (3, 80, 384), 1, one_row),
+        ((1, 16, 16, 16, 2), (3, 3, 3, 2, 16), 1, planes),
         ((core.symbol("n"), 28, 28, 128), (3, 3, 128, 128), 1, direct),
     ],
 )
-def test_the_choice_follows_the_shapes(image, kernel, groups, want):
-    op, x, kernel = core.Conv((1, 1), (1, 1), ((1, 1), (1, 1)), groups), tensor(*image), weight("k", *kernel)
+def test_the_choice_follows_the_shapes(image, kernel, group_count, want):
+    ones = (1,) * (len(image) - 2)
+    op = core.Conv(ones, ones, ((1, 1),) * len(ones), group_count)
+    x, kernel = tensor(*image), weight("k", *kernel)
     assert choose(op, x, kernel, op.infer(x.type, kernel.type).shape) is want
 
 
