@@ -6,7 +6,7 @@ They compute in at least float32, since a state accumulates the rounding errors 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypedDict, Unpack
 
 import numpy as np
 
@@ -22,17 +22,29 @@ _Activation: TypeAlias = Callable[[Value], Value]
 _Cell: TypeAlias = Callable[..., Sequence[Value]]
 
 
-@dataclass(frozen=True)
-class Layer:
+class RecurrentAttributes(TypedDict, total=False):
     """The attributes that all recurrent operators have."""
 
-    hidden_size: Size
-    direction: str = "forward"
+    hidden_size: int
+    direction: str
+    clip: float
+    activations: Sequence[str]
+    activation_alpha: Sequence[float]
+    activation_beta: Sequence[float]
+
+
+class _StandardAttributes(RecurrentAttributes, total=False):
+    """With those that only RNN, GRU and LSTM have."""
+
+    layout: int
+    output_sequence: int  # from before opset 7; only says whether Y may be left out
+
+
+@dataclass(frozen=True)
+class Layer:
+    attributes: RecurrentAttributes
+    hidden_size: Size  # the attribute, or else what R's shape implies
     layout: int = 0
-    clip: float | None = None
-    activations: Sequence[str] = ()
-    activation_alpha: Sequence[float] = ()
-    activation_beta: Sequence[float] = ()
 
     def __post_init__(self) -> None:
         core.check_choice("direction", self.direction, ("forward", "reverse", "bidirectional"))
@@ -41,16 +53,27 @@ class Layer:
             raise InvalidModelError(f"clip is {self.clip}, but must be positive")
 
     @property
+    def clip(self) -> float | None:
+        return self.attributes.get("clip")
+
+    @property
+    def direction(self) -> str:
+        return self.attributes.get("direction", "forward")
+
+    @property
     def directions(self) -> int:
         return 2 if self.direction == "bidirectional" else 1
 
     def functions(self, *defaults: str) -> list[list[_Activation]]:
         """Each direction's activations. A second direction's may be listed though there is none."""
         count = len(defaults)
-        names = self.activations or defaults * self.directions
+        names = self.attributes.get("activations") or defaults * self.directions
         if len(names) not in (count * self.directions, count * 2):
             raise InvalidModelError(f"activations is {list(names)}, but must name {count} for each direction")
-        unused = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}
+        unused = {
+            "alpha": list(self.attributes.get("activation_alpha", ())),
+            "beta": list(self.attributes.get("activation_beta", ())),
+        }
         functions: list[_Activation] = []
         for name in names:
             named = find_activation(name)
@@ -88,9 +111,9 @@ def _fitted(name: str, x: Value, shape: Sequence[Size]) -> Value:
     return core.reshape(x, shape)
 
 
-def _hidden_size(declared: int | None, r: Value) -> Size:
+def _layer(attributes: _StandardAttributes, r: Value) -> Layer:
     core.check_rank("R", r, 3)
-    return r.shape[2] if declared is None else declared
+    return Layer(attributes, attributes.get("hidden_size", r.shape[2]), attributes.get("layout", 0))
 
 
 def _times(matrices: Value) -> Product:
@@ -172,19 +195,9 @@ def rnn(
     b: Value | None = None,
     sequence_lens: Value | None = None,
     initial_h: Value | None = None,
-    *,
-    hidden_size: int | None = None,
-    direction: str = "forward",
-    layout: int = 0,
-    clip: float | None = None,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    output_sequence: int = 0,
+    **attributes: Unpack[_StandardAttributes],
 ) -> list[Value]:
-    """`output_sequence`, from before opset 7, only says whether Y may be left out."""
-    size = _hidden_size(hidden_size, r)
-    layer = Layer(size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    layer = _layer(attributes, r)
     functions, (w, r) = layer.functions("Tanh"), layer.matrices(x, w, r, 1)
 
     def cell(d: int, projected: Value, h: Value) -> list[Value]:
@@ -203,19 +216,11 @@ def gru(
     initial_h: Value | None = None,
     *,
     linear_before_reset: int = 0,
-    hidden_size: int | None = None,
-    direction: str = "forward",
-    layout: int = 0,
-    clip: float | None = None,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    output_sequence: int = 0,
+    **attributes: Unpack[_StandardAttributes],
 ) -> list[Value]:
-    size = _hidden_size(hidden_size, r)
-    layer = Layer(size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    layer = _layer(attributes, r)
     functions, (w, r) = layer.functions("Sigmoid", "Tanh"), layer.matrices(x, w, r, 3)
-    inner_bias = None
+    size, inner_bias = layer.hidden_size, None
     if linear_before_reset and b is not None:  # the reset gate scales this one bias, so it stays in the loop
         outer, inner_bias = core.split(layer.weights("B", b, 6), [5 * size, size], 1)
         b = core.pad_axis(outer, 1, 0, size)
@@ -284,17 +289,9 @@ def lstm(
     p: Value | None = None,
     *,
     input_forget: int = 0,
-    hidden_size: int | None = None,
-    direction: str = "forward",
-    layout: int = 0,
-    clip: float | None = None,
-    activations: Sequence[str] = (),
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    output_sequence: int = 0,
+    **attributes: Unpack[_StandardAttributes],
 ) -> list[Value]:
-    size = _hidden_size(hidden_size, r)
-    layer = Layer(size, direction, layout, clip, activations, activation_alpha, activation_beta)
+    layer = _layer(attributes, r)
     project, recur = map(_times, layer.matrices(x, w, r, 4))
     return run_lstm(
         layer, x, project, recur, b, sequence_lens, initial_h, initial_c, p, input_forget=input_forget

@@ -1,12 +1,12 @@
 """Attention and LSTM whose matrix products are quantized. All else in them is float."""
 
-from collections.abc import Sequence
+from typing import Unpack
 
 from onnx2jax import core
 from onnx2jax.core import UnsupportedError, Value
 from onnx2jax.ops.microsoft.attention import multi_head_attention
 from onnx2jax.ops.microsoft.quantized_linear import dynamic_quantize_matmul, matmul_integer_to_float
-from onnx2jax.ops.recurrent import Layer, Product, run_lstm
+from onnx2jax.ops.recurrent import Layer, Product, RecurrentAttributes, run_lstm
 from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
 
 
@@ -64,19 +64,14 @@ def dynamic_quantize_lstm(
     r_scale: Fixed,
     r_zero: Value,
     *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
     input_forget: int = 0,
+    **attributes: Unpack[RecurrentAttributes],
 ) -> list[Value]:
     """W and R are transposed from LSTM's. X is quantized as a whole, and the hidden state at each step."""
     core.check_rank("X", x, 3)
     core.check_rank("R", r, 3)
-    size = r.shape[1] if hidden_size is None else hidden_size
-    layer = Layer(size, direction, 0, clip, activations, activation_alpha, activation_beta)
+    size = attributes.get("hidden_size", r.shape[1])
+    layer = Layer(attributes, size)
     core.check_shape("W", w, (layer.directions, x.shape[2], 4 * size))
     core.check_shape("R", r, (layer.directions, size, 4 * size))
     project, recur = _times(w, w_scale, w_zero), _times(r, r_scale, r_zero)
