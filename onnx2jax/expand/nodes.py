@@ -10,10 +10,10 @@ from onnx2jax import core
 from onnx2jax.core import Error, InvalidModelError, Item, ShapeError, UnsupportedError, Value
 from onnx2jax.core.checks import check_sizes
 from onnx2jax.core.graph import origin
-from onnx2jax.ops.registry import MICROSOFT, OPERATORS, Operator, Subgraph, find_operator
+from onnx2jax.ops.registry import OPERATORS, Operator, Subgraph, find_operator
 from onnx2jax.reader import OnnxGraph, OnnxNode
 from onnx2jax.reader.limits import check_rank
-from onnx2jax.reader.schemas import check_operand
+from onnx2jax.reader.schemas import check_operand, has_schema
 
 Operators: TypeAlias = Mapping[tuple[str, str], Operator]  # a user's own, which come first
 
@@ -68,7 +68,7 @@ def check_against_schema(node: OnnxNode, operator: Operator, inputs: Sequence[It
     for index, item in enumerate(inputs):
         if isinstance(item, Value):
             check_operand(node, index, item.dtype)
-    if node.domain == MICROSOFT:  # the onnx package has no schemas to check these attributes by
+    if not has_schema(node):  # so the reader could not check these attributes
         for name, hint in operator.hints.items():
             if name in node.attributes and not _is_a(node.attributes[name], hint):
                 raise InvalidModelError(f'attribute "{name}" has the wrong type')

@@ -3,10 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from onnx2jax import core
 from onnx2jax.core import Value
 from onnx2jax.ops import activation
+from onnx2jax.ops.withdrawn import affine, parametric_softplus, scaled_tanh
 
 
 @dataclass(frozen=True)
@@ -17,33 +19,23 @@ class NamedActivation:
     parameters: tuple[str, ...] = ()
 
 
-def _affine(x: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    return alpha * x + beta
-
-
 def _clip(x: Value, *, alpha: float = -math.inf, beta: float = math.inf) -> Value:
     return core.clip(x, alpha, beta)
 
 
-def _parametric_softplus(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return alpha * activation.softplus(beta * x)
-
-
-def _scaled_tanh(x: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return alpha * core.tanh(beta * x)
-
-
 _ACTIVATIONS = {
-    "Affine": NamedActivation(_affine, ("alpha", "beta")),
+    "Affine": NamedActivation(affine, ("alpha", "beta")),
     "Celu": NamedActivation(activation.celu, ("alpha",)),
     "Clip": NamedActivation(_clip, ("alpha", "beta")),
     "Elu": NamedActivation(activation.elu, ("alpha",)),
     "HardSigmoid": NamedActivation(activation.hard_sigmoid, ("alpha", "beta")),
     "HardSwish": NamedActivation(activation.hard_swish),
     "LeakyRelu": NamedActivation(activation.leaky_relu, ("alpha",)),
-    "ParametricSoftplus": NamedActivation(_parametric_softplus, ("alpha", "beta")),
+    "ParametricSoftplus": NamedActivation(
+        partial(parametric_softplus, alpha=1.0, beta=1.0), ("alpha", "beta")
+    ),
     "Relu": NamedActivation(activation.relu),
-    "ScaledTanh": NamedActivation(_scaled_tanh, ("alpha", "beta")),
+    "ScaledTanh": NamedActivation(partial(scaled_tanh, alpha=1.0, beta=1.0), ("alpha", "beta")),
     "Selu": NamedActivation(activation.selu, ("alpha", "gamma")),
     "Sigmoid": NamedActivation(activation.sigmoid),
     "Softplus": NamedActivation(activation.softplus),

@@ -52,6 +52,10 @@ def _attribute_types(schema: OpSchema) -> dict[str, tuple[int, bool]]:
     return {name: (int(cast(SupportsInt, a.type)), a.required) for name, a in schema.attributes.items()}
 
 
+def has_schema(node: OnnxNode) -> bool:
+    return _schema(node.domain, node.op_type, node.opset) is not None
+
+
 def check_node(node: OnnxNode) -> None:
     """Operators accept the attributes of several versions, so those of the node's own are checked here."""
     schema = _schema(node.domain, node.op_type, node.opset)

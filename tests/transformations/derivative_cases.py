@@ -57,6 +57,9 @@ ELEMENTWISE = [
     *each("Add Sub Mul Div Sum Max Min Mean PRelu CastLike Mod<fmod=1>", ROWS, (4,)),
     *each(f"{MS}BiasGelu {MS}FastGelu", ROWS, (4,)),
     *each("SwiGLU GeGLU", ROWS, ROWS),
+    *each("Affine<alpha=2.0> Scale<scale=2.0> ScaledTanh<alpha=2.0,beta=0.5>", ROWS, opset=8),
+    case("ParametricSoftplus<alpha=2.0, beta=0.5>", ROWS, opset=8),
+    case("ImageScaler<scale=2.0, bias=[1.0,2.0]>", IMAGE, opset=8),
     case("Acosh", 1 + unit(4)),
     case("Pow", unit(2, 4), (4,)),
     case("Pow", ROWS, f32(3)),
@@ -79,6 +82,8 @@ LAYOUT = [
     case("Slice", IMAGE, [4, 1], [0, 5], [2, 3], [-2, 3]),
     case("Pad", ROWS, [1, -1, 0, 2], ()),
     *(case(f'Pad<mode="{mode}">', ROWS, [1, 2, 0, 3]) for mode in ("reflect", "edge", "wrap")),
+    case("DynamicSlice", ROWS, [1], [3], [1], opset=9),
+    case("Crop<border=[1,2,0,1]>", IMAGE, opset=8),
     case("CenterCropPad", ROWS, [3, 2]),
     case("Col2Im", (1, 4, 4), [3, 3], [2, 2]),
     case("Gather<axis=1>", ROWS, [3, -1, 0]),
@@ -151,6 +156,7 @@ IMAGES = [
 ]
 
 PRODUCTS = [
+    case(f'{MS}CDist<metric="euclidean">', ROWS, (3, 4)),
     *each(f'MatMul Einsum<equation="ij,jk"> {MS}FusedMatMul<alpha=0.5> {MS}TransposeMatMul', ROWS, (4, 3)),
     *each(f'Gemm<transB=1,beta=0.5> {MS}FusedGemm<transB=1,activation="Tanh">', ROWS, (3, 4), (3,)),
     case("GroupedMatMul", ROWS, (2, 4, 3), [[1], [0]]),

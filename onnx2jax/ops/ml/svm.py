@@ -8,6 +8,7 @@ from onnx2jax import core
 from onnx2jax.core import Value
 from onnx2jax.core.dtypes import INT32, Array
 from onnx2jax.ops.attributes import as_indices, as_matrix, check_length, one_of
+from onnx2jax.ops.distance import squared_distances
 from onnx2jax.ops.ml.linear import products
 from onnx2jax.ops.ml.scores import as_rows, both_classes, final_scores, label
 from onnx2jax.ops.registry import ML, operator
@@ -114,13 +115,7 @@ def _squared_distances(x: Value, vectors: Array, gamma: float) -> Value:
         x = x - core.constant(centre, x.dtype)
         squares = core.reduce_sum(x * x, 1, keepdims=True) + core.constant(norms, x.dtype)
         return squares - products(x, 2 * (vectors - centre))
-
-    def add_feature(total: Value, of_rows: Value, of_vectors: Value) -> list[Value]:
-        return [total + core.integer_pow(of_rows[:, None] - of_vectors, 2)]
-
-    zeros = core.full((x.shape[0], len(vectors)), 0, x.dtype)
-    features = [core.transpose(x, (1, 0)), core.constant(vectors.T, x.dtype)]
-    return core.scan(add_feature, [zeros], features, vectors.shape[1])[0]
+    return squared_distances(x, core.constant(vectors, x.dtype))
 
 
 def _margins(kernel: Value, coefficients: Array, counts: Array) -> Value:
