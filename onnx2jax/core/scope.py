@@ -32,6 +32,9 @@ class Resolver(Protocol):
         The first gets a stage of its own, and so can be read even if the others are traced.
         """
 
+    def rely_on(self, claim: Value) -> None:
+        """Where this traced boolean is false, mark the model's outputs that follow from the current node."""
+
     def feed(self, array: Array) -> Value:
         """A constant that is an argument of its stage, so that other values reuse the compilation."""
 
@@ -73,17 +76,23 @@ def noting(claims: list[Value] | None) -> Iterator[None]:
 def assume(claim: Value) -> bool:
     """Whether to go on as if a boolean scalar were true. It is read if it can be.
 
-    In a compiled body it is noted for the operator around. If it is a tracer it stays unchecked,
-    so what relies on it must give NaN where it fails.
+    In a compiled body it is noted for the operator around. If it is a tracer, the model's outputs
+    show where it fails.
     """
+    scope = current_scope()
     try:
         data = try_read(claim)
     except Undecided:
-        if (claims := current_scope().claims) is None:
+        if scope.claims is None:
             raise
-        claims.append(claim)
-        return True
-    return data is None or bool(data)
+        data = None
+    if data is not None:
+        return bool(data)
+    if scope.claims is None:
+        scope.resolver.rely_on(claim)
+    else:
+        scope.claims.append(claim)
+    return True
 
 
 def try_read(value: Value, optional: bool = True) -> Array | None:

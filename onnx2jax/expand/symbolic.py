@@ -55,6 +55,9 @@ class SymbolicExpansion(Expansion):
     def keep(self, values: Sequence[Value]) -> None:
         """Nothing runs at load."""
 
+    def rely_on(self, claim: Value) -> None:
+        """Nothing is traced at load."""
+
     def invent(self) -> Dim:
         return self.new_symbol(re.sub(r"\W+", "_", origin.get()).strip("_")[-40:] + "_size")
 

@@ -65,7 +65,7 @@ def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> 
 
     Where start and end differ by a constant, the length is that unless the window leaves the axis.
     A loop counter's range can prove that it does not. Otherwise it is assumed, which a direct call
-    checks. Under a transformation, a window that does leave gives NaN.
+    checks. Under a transformation, a window that does leave marks the model's outputs: see `core.assume`.
     """
     whole, stride = x.shape[axis], min(abs(step), _FAR)
     span = core.difference(end, start) if step > 0 else core.difference(start, end)
@@ -84,10 +84,10 @@ def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> 
         raise Undecided("the window may leave the axis")
     if size is None or not core.assume(core.equal(length, size)):
         size = int(core.read(length))
-        if step == 1:
-            return core.dynamic_slice(x, axis, start, size)
+    if step == 1 and x.dtype != dtypes.STRING:  # the host can only gather
+        return core.dynamic_slice(x, axis, start, size)
     positions = start + core.iota(size) * (stride if step > 0 else -stride)
-    return core.gather(x, [core.where(core.equal(length, size), positions, -1)], axis)
+    return core.gather(x, [core.clip(positions, 0, whole - 1)], axis)
 
 
 def _is_inside(start: Size, length: Size, whole: Size) -> bool:

@@ -14,6 +14,7 @@ from onnx2jax.runtime.inputs import Arguments, Tensor, is_traced, item_of, types
 from onnx2jax.runtime.plan import Assembler, Ending, Plans, Step, concrete
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.stage import DeviceStage, HostStage
+from onnx2jax.runtime.unchecked import Unchecked, mark_failures
 
 # Adds a step's results to the call's arrays, and returns its outcome.
 Runner = Callable[[Step], Hashable]
@@ -37,6 +38,7 @@ class Planner:
         self._expansion = Expansion(program.operators)
         self._key = core.parameter(core.KEY)
         self._places: dict[Value, int | Array] = {}  # where the call has each value that is computed
+        self._unchecked: list[Unchecked] = []
         self._count = 0
         self.steps = 0
 
@@ -50,9 +52,8 @@ class Planner:
         self._place([self._key])
         with core.within(core.Scope(self, self._key)):
             graph = self._program.graph
-            outputs = [
-                self._rounded(y) for y in self._expansion.results(graph, self._expansion.run(graph, items))
-            ]
+            results = self._expansion.results(graph, self._expansion.run(graph, items))
+            outputs = [self._rounded(y) for y in mark_failures(graph, results, self._unchecked)]
         self._compute([value for item in outputs for value in core.tensors_in(item)], final=True)
         ending = Ending(tuple(map(self._assembler, outputs)))
         self._branches.add(self._outcome, ending)
@@ -73,6 +74,10 @@ class Planner:
             needed = core.ancestors(group, self._places)
             if not any(isinstance(node.op, core.Parameter) for node in needed):
                 self._compute([*(x for x in group if x.node.varies), *self._frontier(needed, values)])
+
+    def rely_on(self, claim: Value) -> None:
+        main = self._expansion.frames[0]
+        self._unchecked.append(Unchecked(main.graph.nodes[main.position], claim))
 
     def feed(self, array: Array) -> Value:
         value = core.parameter(core.TensorType(array.dtype, array.shape))

@@ -72,6 +72,12 @@ def test_a_traced_window():
     assert_close(model(X, [4]), [4])
 
 
+def test_a_moving_window_of_strings():
+    model = load(window(2).replace("float[n]", "string[n]"))
+    words = np.array(["a", "b", "c"], object)
+    assert [list(model(words, [start])) for start in (0, 2)] == [["a", "b"], ["c"]]
+
+
 def test_an_end_before_the_start_is_not_taken_to_be_empty():
     with pytest.raises(onnx2jax.DynamicShapeError):
         jax.jit(load(window(-1)))(X, np.array([0]))
