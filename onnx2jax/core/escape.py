@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from onnx2jax.core.dtypes import STRING, Array
-from onnx2jax.core.graph import Graph, Node, Op, TensorType, Value, apply_many
+from onnx2jax.core.graph import Graph, Node, Op, TensorType, Value, apply, apply_many
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,11 @@ class Bilinear(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0]
+
+
+def stored(x: Value) -> Value:
+    """Computed once and kept. XLA may otherwise redo its producer in every loop that reads it."""
+    return apply(Barrier(), x)
 
 
 def host(

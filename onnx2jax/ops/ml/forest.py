@@ -18,6 +18,8 @@ from onnx2jax.core.dtypes import INT32, Array, DType
 MODES = ("BRANCH_LEQ", "BRANCH_LT", "BRANCH_GTE", "BRANCH_GT", "BRANCH_EQ", "BRANCH_NEQ", "BRANCH_MEMBER")
 LEQ, LT, GTE, GT, EQ, NEQ, MEMBER = range(len(MODES))
 
+_MAX_UNROLLED = 32  # levels. XLA on CPU may run a loop of gathers on one core.
+
 
 @dataclass(frozen=True, eq=False)
 class Forest:
@@ -56,14 +58,19 @@ def reach_leaves(x: Value, forest: Forest) -> tuple[Value, Array]:
     with_sets = _set_tests(forest, nan_passes, branch, x.dtype)
     rows = core.iota(x.shape[0], INT32)
 
-    def descend(slot: Value) -> list[Value]:
+    def descend(slot: Value) -> Value:
         first, column = links(slot)
         feature = core.gather(table, [column, rows], in_range=True)
         passes = with_sets(slot, feature, feature <= _at(thresholds, slot))
-        return [first + core.convert(passes, INT32)]
+        return first + core.convert(passes, INT32)
 
     roots = core.iota(len(forest.roots), INT32)[:, None] + 2 * count
-    (slots,) = core.scan(descend, [core.broadcast_to(roots, (len(forest.roots), x.shape[0]))], [], depth)
+    slots = core.broadcast_to(roots, (len(forest.roots), x.shape[0]))
+    if depth > _MAX_UNROLLED:
+        (slots,) = core.scan(lambda slot: [descend(slot)], [slots], [], depth)
+    else:
+        for _ in range(depth):
+            slots = core.stored(descend(slots))
     return slots, np.maximum(nodes - count, -1)
 
 

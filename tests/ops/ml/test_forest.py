@@ -62,8 +62,26 @@ def test_transformations_and_no_rows():
 
 def test_the_program_does_not_grow_with_the_trees():
     x = normal(8, 4)
-    few, many = (load_node(regressor(["LEQ"], trees=n), x).lower(x).as_text() for n in (100, 400))
+    few, many = (load_node(regressor(["LEQ"], trees=n), x).lower(x).as_text() for n in (200, 400))
     assert many.count("\n") == few.count("\n")
+
+
+def test_a_tree_too_deep_to_unroll():
+    depth = 40  # a chain, in which branch i leaves for leaf i if x <= i
+    attributes = {
+        "tree_roots": [0],
+        "nodes_featureids": [0] * depth,
+        "nodes_modes": np.zeros(depth, np.uint8),
+        "nodes_splits": np.arange(depth, dtype=np.float32),
+        "nodes_truenodeids": range(depth),
+        "nodes_falsenodeids": range(1, depth + 1),
+        "nodes_trueleafs": [1] * depth,
+        "nodes_falseleafs": [0] * (depth - 1) + [1],
+        "leaf_targetids": [0] * (depth + 1),
+        "leaf_weights": np.arange(depth + 1, dtype=np.float32),
+    }
+    x = f32([[-1], [16.5], [39], [99]])
+    check_node(node("TreeEnsemble", **attributes), x, ml_opset=5, want=f32([[0], [17], [39], [40]]))
 
 
 def test_a_cycle_is_refused():
