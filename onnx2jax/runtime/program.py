@@ -16,7 +16,7 @@ from onnx2jax.expand import Operators, SymbolicExpansion, WeightRoles, check_sup
 from onnx2jax.reader import Declared, OnnxGraph, OnnxModel, pruned
 from onnx2jax.runtime.custom import custom_operator
 from onnx2jax.runtime.inputs import Arguments, item_of, types_in
-from onnx2jax.runtime.options import Options
+from onnx2jax.runtime.options import DeclaredShape, Options
 from onnx2jax.runtime.specs import TensorSpec, spec_of
 
 
@@ -39,6 +39,7 @@ class Symbolic:
 class Program:
     model: OnnxModel
     options: Options
+    graph: OnnxGraph  # the part of the model that the options select
     roles: WeightRoles
     types: Mapping[str, TensorType]  # of the params and buffers
     arrays: Mapping[str, Array]  # all other weights: constants of the program, or unused
@@ -62,11 +63,11 @@ class Program:
         }
         # Copies, so that no file stays mapped.
         rest = {name: x if x.flags.owndata else x.copy() for name, x in arrays.items() if name not in types}
-        return Program(model, options, roles, types, rest)
+        return Program(model, options, graph, roles, types, rest)
 
-    @cached_property
-    def graph(self) -> OnnxGraph:
-        return _selected(self.model, self.options)
+    def with_input_shapes(self, shapes: Mapping[str, DeclaredShape]) -> "Program":
+        options = replace(self.options, input_shapes=shapes)
+        return replace(self, options=options, graph=_selected(self.model, options))
 
     @cached_property
     def operators(self) -> Operators:
@@ -166,7 +167,8 @@ def _unpickle(
     types: Mapping[str, TensorType],
     arrays: Mapping[str, Array],
 ) -> Program:
-    return Program(OnnxModel.from_skeleton(skeleton, options.custom_ops), options, roles, types, arrays)
+    model = OnnxModel.from_skeleton(skeleton, options.custom_ops)
+    return Program(model, options, _selected(model, options), roles, types, arrays)
 
 
 def _operators(options: Options) -> Operators:
