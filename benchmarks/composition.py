@@ -33,10 +33,15 @@ class Pair:
     baseline_name: str
 
 
+def _transposed(params: Params) -> Params:
+    """From ONNX's layout to the one that a JAX program would keep."""
+    return {name: x.T for name, x in params.items()}
+
+
 def _by_hand(precision: str, params: Params, x: jax.Array) -> jax.Array:
     """policy_mlp, as one would write it in JAX."""
     for layer, activation in (("net.0", jax.nn.elu), ("net.2", jax.nn.elu), ("net.4", jnp.tanh)):
-        x = activation(jnp.dot(x, params[f"{layer}.weight"].T, precision=precision) + params[f"{layer}.bias"])
+        x = activation(jnp.dot(x, params[f"{layer}.weight"], precision=precision) + params[f"{layer}.bias"])
     return x
 
 
@@ -59,7 +64,7 @@ def _vmap(setting: Setting) -> Pair:
 def _call(setting: Setting) -> Pair:
     model, x = _policy(setting)
     by_hand = jax.jit(partial(_by_hand, setting.precision))
-    return Pair(awaited(model, x), awaited(by_hand, model.params, x), "hand-written JAX")
+    return Pair(awaited(model, x), awaited(by_hand, _transposed(model.params), x), "hand-written JAX")
 
 
 def _grad(batch: int, setting: Setting) -> Pair:
@@ -72,7 +77,8 @@ def _grad(batch: int, setting: Setting) -> Pair:
 
         return awaited(jax.jit(jax.value_and_grad(loss)), model.params, xs)
 
-    return Pair(step(model.apply), step(partial(_by_hand, setting.precision)), "hand-written JAX")
+    by_hand = step(lambda params, x: _by_hand(setting.precision, _transposed(params), x))
+    return Pair(step(model.apply), by_hand, "hand-written JAX")
 
 
 def _frozen(name: str, setting: Setting) -> Pair:

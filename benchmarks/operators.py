@@ -26,7 +26,7 @@ from onnx2jax.cli.console import Report, duration, progress, table
 from onnx2jax.cli.timing import Call, awaited, race
 from onnx2jax.core.dtypes import Array
 from onnx2jax.lowering import Context
-from onnx2jax.rewrite.few_rows import swap_few_rows
+from onnx2jax.rewrite.few_rows import few_rows
 from onnx2jax.rewrite.strategies import applicable, choose
 from onnx2jax.rewrite.transform import apply_rule
 from onnx2jax.runtime.variant import Variant
@@ -144,7 +144,7 @@ def time_strategies(shape: Convolution, setting: Setting) -> tuple[str, dict[str
     want = np.moveaxis(np.asarray(peer.run(feeds)["y"]), 1, -1)
     contenders: dict[str, Call] = {}
     for strategy in applicable(op, x, kernel):
-        graph = apply_rule(core.Graph((x,), (strategy(op, x, kernel, result),)), swap_few_rows)
+        graph = apply_rule(core.Graph((x,), (strategy(op, x, kernel, result),)), few_rows)
         variant = Variant(graph, Context(setting.precision))
         ready = Weights({"kernel": jax.device_put(weight)}, {}).prepared(variant)
         operands = [*(ready[p.key] for p in variant.prepared), jax.device_put(image)]

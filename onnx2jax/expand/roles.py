@@ -43,9 +43,14 @@ def weight_roles(
                 params.append(name)
             elif array.size > 1:
                 buffers.append(name)
-        elif array.size > MAX_CONSTANT_SIZE and not _needs_64_bits(array):
+        elif array.size > MAX_CONSTANT_SIZE and not _needs_64_bits(array) and not _is_zero_point(array):
             buffers.append(name)
     return WeightRoles(tuple(params), tuple(buffers))
+
+
+def _is_zero_point(array: Array) -> bool:
+    """A symmetric quantization's zeros. As a constant, they spare a product its correction."""
+    return array.ndim == 1 and array.dtype in (dtypes.INT8, dtypes.UINT8) and not array.any()
 
 
 def _needs_64_bits(array: Array) -> bool:

@@ -8,8 +8,9 @@ from onnx2jax.core.dtypes import DType
 from onnx2jax.rewrite.attention import block_attention
 from onnx2jax.rewrite.autocast import autocast
 from onnx2jax.rewrite.byte_products import byte_products
-from onnx2jax.rewrite.few_rows import swap_few_rows
+from onnx2jax.rewrite.few_rows import few_rows
 from onnx2jax.rewrite.fold_affine import fold_affine
+from onnx2jax.rewrite.fusion_limits import repeat_broadcasts, store_reduced
 from onnx2jax.rewrite.integer_products import integer_products
 from onnx2jax.rewrite.late_division import divide_late
 from onnx2jax.rewrite.layout import sink_transposes
@@ -27,11 +28,13 @@ _BY_TARGET: dict[Target, tuple[RuleMaker, ...]] = {
         byte_products,
         integer_products,
         cpu_strategies,
-        swap_few_rows,
+        few_rows,
         block_attention,
+        store_reduced,
         divide_late,
         share_heads,
         simplify,
+        repeat_broadcasts,
     ),
     "accelerator": (integer_products, share_heads),
 }

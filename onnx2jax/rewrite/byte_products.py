@@ -26,6 +26,9 @@ def _in_bytes(node: Node, operands: Sequence[Value]) -> Value | None:
         return None
     (p, c), (q, d) = left, right
     column_sums = core.reduce_sum(core.convert(q, INT32), 0) + d[0] * q.shape[0]
+    known = core.precompute(d).data
+    if known is not None and not known.any():
+        return core.apply(replace(op, dtype=INT32), p, q) + c * column_sums
     # A column of ones gives the row sums, which XLA's integer reduction is slow at.
     product = core.apply(replace(op, dtype=INT32), p, core.pad_axis(q, 1, 0, 1, 1))
     return product[..., :-1] + c * column_sums + product[..., -1:] * d[0]

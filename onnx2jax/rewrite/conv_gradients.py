@@ -7,7 +7,7 @@ shifted slices is a sum of padded copies. These are an ordinary convolution, and
 from onnx2jax import core
 from onnx2jax.core import Conv, Graph, Value, dtypes
 from onnx2jax.rewrite.conv_transpose import by_phases
-from onnx2jax.rewrite.windows import Convolve, pad_space, stored, take_pixels, window_positions
+from onnx2jax.rewrite.windows import Convolve, pad_space, take_pixels, window_positions
 
 _FEW_CHANNELS = 4
 
@@ -39,7 +39,7 @@ def _by_input(op: Conv, shape: core.Shape, g: Value, kernel: Value, convolve: Co
     g = pad_space(g, [(core.min_size(low, 0), core.min_size(high, 0)) for low, high in pads])
     padding = tuple((core.max_size(low, 0), core.max_size(high, 0)) for low, high in pads)
     return convolve(
-        Conv((1,) * len(pads), op.dilations, padding, op.groups), g, stored(core.reverse(kernel, space))
+        Conv((1,) * len(pads), op.dilations, padding, op.groups), g, core.stored(core.reverse(kernel, space))
     )
 
 
@@ -49,7 +49,7 @@ def _by_kernel(op: Conv, shape: core.Shape, g: Value, x: Value) -> Value:
     rows = core.moveaxis(g, -1, 0)
     if op.groups == 1 and shape[-2] <= _FEW_CHANNELS:  # too narrow for a product of its own
         positions = window_positions(x.shape[1:-1], window, op.strides, op.dilations, g.shape[1:-1])
-        columns = core.reshape(stored(take_pixels(x, positions)), (*g.shape[:-1], -1))
+        columns = core.reshape(core.stored(take_pixels(x, positions)), (*g.shape[:-1], -1))
         return core.reshape(core.moveaxis(core.dot(rows, columns, (range(1, g.rank), pixels)), 0, 1), shape)
 
     def one_tap(index: Value) -> list[Value]:

@@ -2,7 +2,7 @@
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Value
-from onnx2jax.rewrite.windows import pad_space, stored, take_pixels, window_positions
+from onnx2jax.rewrite.windows import pad_space, take_pixels, window_positions
 
 
 def _times_kernel(rows: Value, kernel: Value, shape: core.Shape) -> Value:
@@ -31,4 +31,4 @@ def im2col(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
     """Copies each window into a row. It pays for few windows of many channels."""
     x = pad_space(x, op.pads)
     positions = window_positions(x.shape[1:-1], kernel.shape[:-2], op.strides, op.dilations, shape[1:-1])
-    return _times_kernel(stored(take_pixels(x, positions)), kernel, shape)
+    return _times_kernel(core.stored(take_pixels(x, positions)), kernel, shape)

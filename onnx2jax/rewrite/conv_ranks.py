@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Value
-from onnx2jax.rewrite.windows import Convolve, pad_space, stored
+from onnx2jax.rewrite.windows import Convolve, pad_space
 
 _LONG_ROW = 1024
 
@@ -31,5 +31,5 @@ def by_planes(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Co
     terms = []
     for i, weights in enumerate(core.unstack(kernel)):
         planes = core.narrow(x, 1, i * op.dilations[0], shape[1], op.strides[0])
-        terms.append(convolve(inner, stored(core.reshape(planes, (-1, *x.shape[2:]))), weights))
+        terms.append(convolve(inner, core.stored(core.reshape(planes, (-1, *x.shape[2:]))), weights))
     return core.reshape(sum(terms[1:], terms[0]), shape)

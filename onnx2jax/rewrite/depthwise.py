@@ -5,7 +5,7 @@ XLA's grouped convolution on CPU is up to 90 times slower than this one vectoris
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Value
-from onnx2jax.rewrite.windows import pad_space, stored, taps
+from onnx2jax.rewrite.windows import pad_space, taps
 
 
 def depthwise(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
@@ -15,7 +15,9 @@ def depthwise(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
         repeated = core.broadcast_to(x[..., None], (*x.shape, multiplier))
         x = core.reshape(repeated, (*x.shape[:-1], shape[-1]))
     window = (1, *kernel.shape[:-2], 1)
-    views = taps(stored(pad_space(x, op.pads)), window, (1, *op.strides, 1), (1, *op.dilations, 1), shape)
+    views = taps(
+        core.stored(pad_space(x, op.pads)), window, (1, *op.strides, 1), (1, *op.dilations, 1), shape
+    )
     rows = core.unstack(core.reshape(kernel, (-1, shape[-1])))
     terms = [view * row for view, row in zip(views, rows, strict=True)]
     return core.convert(sum(terms[1:], terms[0]), dtype)

@@ -4,13 +4,13 @@ from functools import reduce
 
 from onnx2jax import core
 from onnx2jax.core import ReduceWindow, Value, dtypes
-from onnx2jax.rewrite.windows import stored, taps
+from onnx2jax.rewrite.windows import taps
 
 
 def shifted_slices(op: ReduceWindow, x: Value, shape: core.Shape) -> Value:
     dtype = x.dtype
     x = core.widen(x) if dtypes.is_float(dtype) and op.name == "sum" else x
-    padded = stored(core.pad(x, op.pads, core.identity_of(op.name, x.dtype)))
+    padded = core.stored(core.pad(x, op.pads, core.identity_of(op.name, x.dtype)))
     views = taps(padded, op.window, op.strides, op.dilations, shape)
     return core.convert(reduce(_first_greatest if op.name == "max" else Value.__add__, views), dtype)
 

@@ -36,11 +36,11 @@ def winograd(op: Conv, x: Value, kernel: Value, shape: Shape) -> Value:
 
 
 def planes(op: Conv, x: Value, kernel: Value, shape: Shape) -> Value:
-    return by_planes(op, x, kernel, shape, _by_strategy)
+    return by_planes(op, x, kernel, shape, partial(_by_strategy, plain_sums=True))
 
 
 def groups(op: Conv, x: Value, kernel: Value, shape: Shape) -> Value:
-    return by_groups(op, x, kernel, shape, convolve)
+    return by_groups(op, x, kernel, shape, partial(convolve, plain_sums=True))
 
 
 def applicable(op: Conv, x: Value, kernel: Value) -> list[Strategy]:
@@ -63,21 +63,22 @@ def applicable(op: Conv, x: Value, kernel: Value) -> list[Strategy]:
     return [strategy for strategy, holds in conditions.items() if holds]
 
 
-def choose(op: Conv, x: Value, kernel: Value, shape: Shape, without: Strategy | None = None) -> Strategy:
+def choose(op: Conv, x: Value, kernel: Value, shape: Shape, plain_sums: bool = False) -> Strategy:
+    """`plain_sums` rules out Winograd. A part of a convolution needs it: the whole may be of integers."""
     options = [direct] if 0 in shape else applicable(op, x, kernel)
     windows, is_image = core.product(shape[:-1]), kernel.rank > 3
-    preferred: dict[Strategy, Callable[[], bool]] = {
-        patches: lambda: True,
-        depthwise: lambda: op.groups > 1,
-        groups: lambda: is_image,
-        winograd: lambda: is_image and _suits_winograd(windows, kernel.shape) and not _is_rounded(x),
-        im2col: lambda: is_image and _suits_im2col(windows, kernel.shape),
-        one_row: lambda: op.strides == (1,),
-        planes: lambda: True,
+    may_round = not plain_sums and not _holds_integers(x)
+    suited: dict[Strategy, bool] = {  # the best first
+        patches: True,
+        depthwise: op.groups > 1,
+        groups: is_image,
+        winograd: winograd in options and is_image and may_round and _suits_winograd(windows, kernel.shape),
+        im2col: im2col in options and is_image and _suits_im2col(windows, kernel.shape),
+        one_row: op.strides == (1,),
+        planes: True,
+        direct: True,
     }
-    return next(
-        (s for s, suits in preferred.items() if s in options and s is not without and suits()), direct
-    )
+    return next(strategy for strategy, suits in suited.items() if suits and strategy in options)
 
 
 def _suits_winograd(windows: Size, kernel: Shape) -> bool:
@@ -90,30 +91,30 @@ def _suits_im2col(windows: Size, kernel: Shape) -> bool:
     return windows <= _FEW_WINDOWS and windows * core.product(kernel[:-1]) <= _MAX_COPY
 
 
-def _is_rounded(x: Value) -> bool:
-    """Whether `x` holds integers, whose product must stay exact."""
+def _holds_integers(x: Value) -> bool:
+    """Their product must stay exact."""
     return isinstance(x.op, core.Convert) and dtypes.is_integer(x.node.inputs[0].dtype)
 
 
-def _by_strategy(op: Conv, x: Value, kernel: Value, without: Strategy | None = None) -> Value:
+def _by_strategy(op: Conv, x: Value, kernel: Value, plain_sums: bool = False) -> Value:
     shape = op.infer(x.type, kernel.type).shape
-    return choose(op, x, kernel, shape, without)(op, x, kernel, shape)
+    return choose(op, x, kernel, shape, plain_sums)(op, x, kernel, shape)
 
 
-def convolve(op: Conv, x: Value, kernel: Value) -> Value:
-    """The forms that are matrix products have fast gradients already."""
+def convolve(op: Conv, x: Value, kernel: Value, plain_sums: bool = False) -> Value:
+    """With its gradients spelled out, unless it is a matrix product, whose own are fast."""
     shape = op.infer(x.type, kernel.type).shape
-    strategy = choose(op, x, kernel, shape)
+    strategy = choose(op, x, kernel, shape, plain_sums)
     if strategy is depthwise:
-        is_plain = op.groups == shape[-1]
+        has_rule = op.groups == shape[-1]
     else:
-        is_plain = op.groups == 1 and strategy not in (patches, im2col)
+        has_rule = op.groups == 1 and strategy not in (patches, im2col)
     is_sized = core.is_static(x.shape + kernel.shape) and 0 not in shape
-    if is_plain and is_sized and x.node.varies and x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64):
-        y = strategy(op, core.stop_gradient(x), core.stop_gradient(kernel), shape)
-        # JAX transposes a gradient twice, which would double the time to compile Winograd's many steps.
-        return with_fast_gradients(op, x, kernel, y, partial(_by_strategy, without=winograd))
-    return strategy(op, x, kernel, shape)
+    if not (has_rule and is_sized and x.node.varies and x.dtype in (dtypes.FLOAT32, dtypes.FLOAT64)):
+        return strategy(op, x, kernel, shape)
+    y = strategy(op, core.stop_gradient(x), core.stop_gradient(kernel), shape)
+    # JAX transposes a gradient twice, which takes seconds for Winograd's many steps.
+    return with_fast_gradients(op, x, kernel, y, partial(_by_strategy, plain_sums=True))
 
 
 def cpu_strategies(graph: Graph) -> Rule:

@@ -14,11 +14,6 @@ from onnx2jax.core.dtypes import Array
 Convolve: TypeAlias = Callable[[Conv, Value, Value], Value]
 
 
-def stored(x: Value) -> Value:
-    """Computed once and kept. XLA would otherwise redo its producer in every slice that reads it."""
-    return core.apply(core.Barrier(), x)
-
-
 def pad_space(x: Value, pads: Sequence[tuple[Size, Size]]) -> Value:
     return core.pad(x, [(0, 0), *pads, (0, 0)])
 
@@ -49,5 +44,5 @@ def window_positions(
 
 def take_pixels(x: Value, positions: Array) -> Value:
     """From [batch, *space, channels] to [batch, *positions.shape, channels], copying whole pixels."""
-    pixels = core.reshape(stored(x), (x.shape[0], core.product(x.shape[1:-1]), x.shape[-1]))
+    pixels = core.reshape(core.stored(x), (x.shape[0], core.product(x.shape[1:-1]), x.shape[-1]))
     return core.gather(pixels, [core.constant(positions, dtypes.INT32)], 1, in_range=True)

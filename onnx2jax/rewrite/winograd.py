@@ -14,7 +14,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import Conv, Value
 from onnx2jax.core.dtypes import Array
-from onnx2jax.rewrite.windows import Convolve, pad_space, stored
+from onnx2jax.rewrite.windows import Convolve, pad_space
 
 _POINTS = np.array([0, 1, -1, 2, -0.5])  # and infinity; these keep the errors small
 SPAN = len(_POINTS) + 1
@@ -27,7 +27,7 @@ def _powers(count: int) -> Array:
 
 def _mixed(factors: Array, xs: Sequence[Value]) -> Value:
     """The factors are data and not code, so that XLA compiles one loop for all six points."""
-    scalars = [stored(core.constant(factor, xs[0].dtype)) for factor in factors]
+    scalars = [core.stored(core.constant(factor, xs[0].dtype)) for factor in factors]
     return reduce(Value.__add__, (x * scalar for x, scalar in zip(xs, scalars, strict=True)))
 
 
@@ -37,13 +37,13 @@ def by_tiles(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Con
     taps = int(kernel.shape[0])
     tile = SPAN + 1 - taps
     count, (low, high) = core.ceil_div(height, tile), op.pads[0]
-    x = stored(pad_space(x, [(low, high + count * tile - height), *op.pads[1:]]))
+    x = core.stored(pad_space(x, [(low, high + count * tile - height), *op.pads[1:]]))
     rows = [core.narrow(x, 1, i, count, tile) for i in range(SPAN)]
     kernels = core.constant(_powers(taps), x.dtype) @ core.reshape(kernel, (taps, -1))
     inner = Conv(op.strides[1:], op.dilations[1:], ((0, 0),) * len(op.pads[1:]), op.groups)
     terms = []
     for i, factors in enumerate(np.linalg.inv(_powers(SPAN)).T.round(12)):
-        mixed = core.reshape(stored(_mixed(factors, rows)), (batch * count, *x.shape[2:]))
+        mixed = core.reshape(core.stored(_mixed(factors, rows)), (batch * count, *x.shape[2:]))
         weights = core.reshape(kernels[i], kernel.shape[1:])
         product = convolve(inner, mixed, weights) if inner.strides else mixed @ weights
         shares = core.constant(_powers(tile)[i].reshape(tile, *(1,) * len(rest)), x.dtype)

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from onnx2jax import core
 from onnx2jax.core.dtypes import FLOAT32, INT8, INT32, UINT8
 from onnx2jax.rewrite.byte_products import byte_products
-from onnx2jax.rewrite.few_rows import swap_few_rows
+from onnx2jax.rewrite.few_rows import few_rows
 from onnx2jax.rewrite.integer_products import integer_products
 from onnx2jax.rewrite.transform import apply_rule
-from tests.rewrite.graphs import checked, few_examples, graph_of, run, tensor, weight
+from tests.rewrite.graphs import checked, count, few_examples, graph_of, run, tensor, weight
 
 
 def operand_types(graph):
@@ -52,10 +52,33 @@ def test_integers_of_unknown_size_stay_integers(rule):
     assert operand_types(apply_rule(graph, rule)) == {INT32}
 
 
-@pytest.mark.parametrize(("rows", "swapped"), [((2, 3), True), ((), True), ((65,), False)])
+@pytest.mark.parametrize(("rows", "swapped"), [((2, 3), True), ((65,), False)])
 @pytest.mark.parametrize("axis", [0, 1])
 def test_few_rows_put_the_weight_on_the_left(rows, swapped, axis):
     w = weight("w", *((1024, 256) if axis == 0 else (256, 1024)))
-    rewritten = checked(swap_few_rows, core.dot(tensor(*rows, 1024), w, ([len(rows)], [axis])))
+    rewritten = checked(few_rows, core.dot(tensor(*rows, 1024), w, ([len(rows)], [axis])))
     (product,) = (node for node in rewritten.nodes if isinstance(node.op, core.Dot))
     assert product.inputs[1].node.varies == swapped
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize(("size", "halved"), [(256, True), (257, False)])
+def test_one_row_reads_the_halves_of_a_weight_in_place(size, halved, axis, transposed):
+    w = weight("w", size, 259)
+    w = core.transpose(w, (1, 0)) if transposed else w
+    rewritten = checked(few_rows, core.dot(tensor(1, 1, w.shape[axis]), w, ([2], [axis])))
+    (product,) = (node for node in rewritten.nodes if isinstance(node.op, core.Dot))
+    assert bool(product.op.batch[0]) == halved
+    assert count(rewritten, core.Transpose) == (transposed and not halved)
+
+
+@pytest.mark.parametrize("zero", [0, 3])
+def test_a_known_zero_point_of_0_needs_no_row_sums(zero):
+    rng = np.random.default_rng(0)
+    a, b = rng.integers(0, 256, (3, 5), np.uint8), rng.integers(-128, 128, (5, 2000), np.int8)
+    x, w = (core.convert(tensor(*array.shape, dtype=array.dtype), INT32) for array in (a, b))
+    zeros = core.convert(core.constant(np.full((1, 2000), zero, np.int8)), INT32)
+    rewritten = apply_rule(graph_of((x - 7) @ (w - zeros)), byte_products)
+    assert count(rewritten, core.Pad) == bool(zero)
+    np.testing.assert_array_equal(run(rewritten, a, b)[0], (a.astype(int) - 7) @ (b.astype(int) - zero))

@@ -120,11 +120,20 @@ def test_the_choice_follows_the_shapes(image, kernel, group_count, want):
     assert choose(op, x, kernel, op.infer(x.type, kernel.type).shape) is want
 
 
-def test_an_integer_convolution_stays_exact_where_winograd_would_be_chosen():
-    rng = np.random.default_rng(0)
-    arrays = [rng.integers(-128, 128, shape, np.int8) for shape in [(1, 16, 16, 64), (3, 3, 64, 64)]]
-    x, kernel = (core.convert(tensor(*a.shape, dtype=dtypes.INT8), dtypes.INT32) for a in arrays)
-    graph = graph_of(core.conv(x, kernel, (1, 1), (1, 1), [(1, 1), (1, 1)]))
+@pytest.mark.parametrize(
+    ("image", "kernel"),
+    [
+        ((1, 16, 16, 64), (3, 3, 64, 64)),
+        ((1, 16, 16, 64), (3, 3, 32, 64)),
+        ((1, 3, 16, 16, 24), (3, 3, 3, 24, 24)),
+    ],
+    ids=["dense", "grouped", "3-D"],
+)
+def test_an_integer_convolution_stays_exact_where_winograd_would_be_chosen(image, kernel):
+    rng, ones = np.random.default_rng(0), (1,) * (len(image) - 2)
+    arrays = [rng.integers(-128, 128, shape, np.int8) for shape in (image, kernel)]
+    x, w = (core.convert(tensor(*a.shape, dtype=dtypes.INT8), dtypes.INT32) for a in arrays)
+    graph = graph_of(core.conv(x, w, ones, ones, [(1, 1)] * len(ones), image[-1] // kernel[-2]))
     np.testing.assert_array_equal(run(rewrite(graph, "cpu"), *arrays), run(graph, *arrays))
 
 
