@@ -127,7 +127,7 @@ def _strategy(node: Node, operands: Sequence[Value]) -> Value | None:
         return None
     match op:
         case Conv():
-            return convolve(op, *operands)
+            return convolve(op, operands[0], operands[1])
         case core.ConvTranspose(groups=1) if set(op.dilations) == {1} and core.is_static(operands[1].shape):
             return by_phases(op, operands[0], operands[1], convolve)
         case core.ReduceWindow() if core.product(op.window) <= _MAX_POOL_TAPS:

@@ -27,7 +27,7 @@ def _powers(count: int) -> Array:
 
 def _mixed(factors: Array, xs: Sequence[Value]) -> Value:
     """The factors are data and not code, so that XLA compiles one loop for all six points."""
-    scalars = [core.stored(core.constant(factor, xs[0].dtype)) for factor in factors]
+    scalars = core.unstack(core.stored(core.constant(factors, xs[0].dtype)))
     return reduce(Value.__add__, (x * scalar for x, scalar in zip(xs, scalars, strict=True)))
 
 
