@@ -42,7 +42,7 @@ def by_tiles(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Con
     kernels = core.constant(_powers(taps), x.dtype) @ core.reshape(kernel, (taps, -1))
     inner = Conv(op.strides[1:], op.dilations[1:], ((0, 0),) * len(op.pads[1:]), op.groups)
     terms = []
-    for i, factors in enumerate(np.linalg.inv(_powers(SPAN)).T.round(12)):
+    for i, factors in enumerate(np.linalg.inv(_powers(SPAN)).T):
         mixed = core.reshape(core.stored(_mixed(factors, rows)), (batch * count, *x.shape[2:]))
         weights = core.reshape(kernels[i], kernel.shape[1:])
         product = convolve(inner, mixed, weights) if inner.strides else mixed @ weights

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import assume, given
@@ -11,7 +12,7 @@ from onnx2jax.rewrite.conv_ranks import one_row
 from onnx2jax.rewrite.depthwise import depthwise
 from onnx2jax.rewrite.strategies import applicable, choose, cpu_strategies, direct, groups, planes, winograd
 from onnx2jax.rewrite.transform import apply_rule
-from tests.models import f32
+from tests.models import f32, normal
 from tests.rewrite.graphs import (
     assert_equivalent,
     checked,
@@ -65,6 +66,17 @@ def test_a_strategy_equals_the_convolution(strategy, data):
     # XLA kills the process on JAX's own gradient of some tiny strided and dilated 3-D convolutions.
     reference = im2col if strategy is planes else direct
     assert_equivalent(graph_of(reference(op, x, kernel, shape)), rewritten)
+
+
+def test_winograd_keeps_the_precision_of_float64():
+    op, shapes = core.Conv((1, 1), (1, 1), ((0, 0), (0, 0))), [(1, 6, 6, 2), (3, 3, 2, 2)]
+    x, kernel = (tensor(*shape, dtype=dtypes.FLOAT64) for shape in shapes)
+    arrays = [normal(*shape).astype(np.float64) for shape in shapes]
+    with jax.enable_x64(True):
+        got, want = run(
+            graph_of(*(form(op, x, kernel, (1, 4, 4, 2)) for form in (winograd, direct))), *arrays
+        )
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-13)
 
 
 def test_short_sequences_do_not_reach_into_each_other():
