@@ -19,19 +19,14 @@ from absl import flags
 import onnx2jax
 from benchmarks import harness, zoo
 from benchmarks.harness import Setting
-from benchmarks.zoo import pretrained, seeded
+from benchmarks.torch_peer import NETWORKS, as_numpy, finish, use_setting
 from benchmarks.zoo.feeds import Feeds, normal
 from onnx2jax.cli.console import Report, duration, progress, table
-from onnx2jax.cli.timing import awaited, core_count, race
+from onnx2jax.cli.timing import awaited, race
 from onnx2jax.core.dtypes import Array
 
 GRADIENT_TOLERANCE = 1e-3  # of the largest gradient
 
-NETWORKS = {
-    "minilm": pretrained.minilm_network,
-    "resnet50": pretrained.resnet50_network,
-    "unet": seeded.unet_network,
-}
 # resnet50's exporter folds BatchNorm into the kernels, which leaves no weights to compare.
 _SAME_WEIGHTS = ("minilm", "unet")
 
@@ -49,10 +44,10 @@ class Steps:
 
 
 def _steps(name: str, setting: Setting) -> Steps:
-    case, device = zoo.fetch(name, setting.zoo), _torch_device(setting)
+    case, device = zoo.fetch(name, setting.zoo), use_setting(setting)
     model, network = setting.load(case), NETWORKS[name]().to(device)
     tensors = [torch.from_numpy(x).to(device) for x in case.inputs.values()]
-    want = _numpy(network(*tensors))
+    want = as_numpy(network(*tensors))
     harness.verified(list(model.run(case.inputs).values()), [want])
     weighting = normal(np.random.default_rng(0), *want.shape)
     torch_weighting = torch.from_numpy(weighting).to(device)
@@ -66,23 +61,10 @@ def _steps(name: str, setting: Setting) -> Steps:
     def theirs() -> None:
         network.zero_grad()
         (network(*tensors) * torch_weighting).sum().backward()
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
+        finish(device)
 
     operands = (model.params, model, *jax.device_put((case.inputs, weighting)))
     return Steps(model, network, awaited(jax.jit(jax.value_and_grad(loss)), *operands), theirs)
-
-
-def _torch_device(setting: Setting) -> torch.device:
-    if setting.device.platform == "cpu":
-        return torch.device("cpu")
-    if setting.device.platform != "gpu" or not torch.cuda.is_available():
-        raise onnx2jax.Error(f"this PyTorch cannot run on {setting.device}: pass --device=cpu")
-    return torch.device("cuda", setting.device.id)
-
-
-def _numpy(tensor: torch.Tensor) -> Array:
-    return np.asarray(tensor.detach().cpu())
 
 
 def _gradients(steps: Steps) -> dict[str, float]:
@@ -105,7 +87,7 @@ def _gradients(steps: Steps) -> dict[str, float]:
 def _layouts(parameter: torch.Tensor) -> Iterator[tuple[bytes, Array]]:
     """The bytes that an exporter may have stored, each with the gradient in the same order."""
     assert parameter.grad is not None
-    weight, gradient = _numpy(parameter), _numpy(parameter.grad)
+    weight, gradient = as_numpy(parameter), as_numpy(parameter.grad)
     yield weight.tobytes(), gradient
     if weight.ndim == 2:
         yield weight.T.tobytes(), gradient.T
@@ -118,8 +100,6 @@ def _times(steps: Steps, setting: Setting) -> dict[str, float]:
 
 def compare(names: Sequence[str], setting: Setting) -> Report:
     measures = harness.chosen(_MEASURES.value, dict.fromkeys(_MEASURES.default))
-    torch.set_num_threads(core_count())
-    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = setting.precision != "highest"
     gradients, times = {}, {}
     for name in harness.chosen(names, NETWORKS):
         is_checked = "gradients" in measures and name in _SAME_WEIGHTS

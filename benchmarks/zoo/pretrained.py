@@ -32,17 +32,23 @@ def resnet50(path: Path, rng: Generator) -> list[Feeds]:
     return sets
 
 
+def vit_base_network() -> Network:
+    return _classifier("google/vit-base-patch16-224")
+
+
 def vit_base(path: Path, rng: Generator) -> list[Feeds]:
     sets = [{"image": normal(rng, batch, 3, 224, 224)} for batch in (1, 2)]
-    network = _classifier("google/vit-base-patch16-224")
-    export(network, sets[1], {"image": {0: "batch"}}, path, opset=17, dynamo=False)
+    export(vit_base_network(), sets[1], {"image": {0: "batch"}}, path, opset=17, dynamo=False)
     return sets
+
+
+def whisper_encoder_network() -> Network:
+    return Network(AutoModel.from_pretrained("openai/whisper-tiny").encoder, lambda m, x: m(x)[0])
 
 
 def whisper_encoder(path: Path, rng: Generator) -> list[Feeds]:
     sets = [{"mel": normal(rng, batch, 80, 3000)} for batch in (1, 2)]
-    network = Network(AutoModel.from_pretrained("openai/whisper-tiny").encoder, lambda m, x: m(x)[0])
-    export(network, sets[1], {"mel": {0: "batch"}}, path, opset=20, dynamo=True)
+    export(whisper_encoder_network(), sets[1], {"mel": {0: "batch"}}, path, opset=20, dynamo=True)
     return sets
 
 
