@@ -24,6 +24,8 @@ from tests.rewrite.graphs import (
     weight,
 )
 
+pytestmark = pytest.mark.usefixtures("fast_compilation")
+
 
 def sizes(draw, rank, low, high):
     return tuple(draw(st.integers(low, high)) for _ in range(rank))
