@@ -15,7 +15,7 @@ from onnx2jax.rewrite.transform import Rule, only_user
 
 _BLOCK = 2**20  # scores in a block
 _WORTHWHILE = 2**22  # scores in all
-_MIN_QUERIES = 64  # with fewer, a product spends its time packing the keys
+_MIN_QUERIES = 512  # with fewer, a product spends its time packing the keys
 
 
 @dataclass(frozen=True)
