@@ -79,3 +79,14 @@ def test_a_kernel_zero_point_per_channel():
     x, w, zero = codes(1, 3, 4), codes(2, 3, 1), np.uint8([5, 200])
     want = exact_product(w[:, :, 0], x, zero[:, None], 0)
     check('y = ConvInteger(x, w, "", z)', {"x": x}, {"w": w, "z": zero}, want=want)
+
+
+@pytest.mark.parametrize(("zero", "buffers"), [(0, {"w"}), (1, {"w", "z"})])
+def test_long_zero_points_are_constants_if_all_are_0(zero, buffers):
+    x, weights = (
+        np.ones((2, 3), np.uint8),
+        {"w": np.full((3, 200), 5, np.int8), "z": np.full(200, zero, np.int8)},
+    )
+    model = onnx2jax.load(build('y = MatMulInteger(x, w, "", z)', {"x": x}, weights))
+    assert set(model.buffers) == buffers
+    np.testing.assert_array_equal(model(x), np.full((2, 200), 3 * (5 - zero)))
