@@ -7,7 +7,7 @@ shifted slices is a sum of padded copies. These are an ordinary convolution, and
 from onnx2jax import core
 from onnx2jax.core import Conv, Graph, Value, dtypes
 from onnx2jax.rewrite.conv_transpose import by_phases
-from onnx2jax.rewrite.windows import Convolve, pad_space, take_pixels, window_positions
+from onnx2jax.rewrite.windows import Convolve, copied_windows, pad_space
 
 _FEW_CHANNELS = 4
 
@@ -48,8 +48,7 @@ def _by_kernel(op: Conv, shape: core.Shape, g: Value, x: Value) -> Value:
     x = pad_space(x, op.pads)
     rows = core.moveaxis(g, -1, 0)
     if op.groups == 1 and shape[-2] <= _FEW_CHANNELS:  # too narrow for a product of its own
-        positions = window_positions(x.shape[1:-1], window, op.strides, op.dilations, g.shape[1:-1])
-        columns = core.reshape(core.stored(take_pixels(x, positions)), (*g.shape[:-1], -1))
+        columns = copied_windows(op, x, window, g.shape[1:-1])
         return core.reshape(core.moveaxis(core.dot(rows, columns, (range(1, g.rank), pixels)), 0, 1), shape)
 
     def one_tap(index: Value) -> list[Value]:

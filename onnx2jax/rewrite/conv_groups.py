@@ -1,4 +1,4 @@
-"""A grouped convolution as a loop of dense ones, which takes about half the time of XLA's own on CPU."""
+"""A grouped convolution as a loop of dense ones, which on CPU is up to twice as fast as XLA's own."""
 
 from dataclasses import replace
 

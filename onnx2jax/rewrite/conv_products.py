@@ -2,7 +2,7 @@
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Value
-from onnx2jax.rewrite.windows import pad_space, take_pixels, window_positions
+from onnx2jax.rewrite.windows import copied_windows, pad_space
 
 
 def _times_kernel(rows: Value, kernel: Value, shape: core.Shape) -> Value:
@@ -29,6 +29,5 @@ def patches(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
 
 def im2col(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
     """Copies each window into a row. It pays for few windows of many channels."""
-    x = pad_space(x, op.pads)
-    positions = window_positions(x.shape[1:-1], kernel.shape[:-2], op.strides, op.dilations, shape[1:-1])
-    return _times_kernel(core.stored(take_pixels(x, positions)), kernel, shape)
+    rows = copied_windows(op, pad_space(x, op.pads), kernel.shape[:-2], shape[1:-1])
+    return _times_kernel(rows, kernel, shape)

@@ -27,7 +27,7 @@ def taps(
         yield core.apply(core.Slice(starts, tuple(counts), tuple(strides)), x)
 
 
-def window_positions(
+def _window_positions(
     space: Sequence[Size],
     window: Sequence[Size],
     strides: Sequence[int],
@@ -42,7 +42,9 @@ def window_positions(
     return np.add.outer(corners, offsets)
 
 
-def take_pixels(x: Value, positions: Array) -> Value:
-    """From [batch, *space, channels] to [batch, *positions.shape, channels], copying whole pixels."""
+def copied_windows(op: Conv, x: Value, window: Sequence[Size], counts: Sequence[Size]) -> Value:
+    """From a padded [batch, *space, channels] to [batch, *counts, a window's pixels × channels]."""
+    positions = _window_positions(x.shape[1:-1], window, op.strides, op.dilations, counts)
     pixels = core.reshape(core.stored(x), (x.shape[0], core.product(x.shape[1:-1]), x.shape[-1]))
-    return core.gather(pixels, [core.constant(positions, dtypes.INT32)], 1, in_range=True)
+    copies = core.gather(pixels, [core.constant(positions, dtypes.INT32)], 1, in_range=True)
+    return core.reshape(core.stored(copies), (x.shape[0], *counts, core.product(window) * x.shape[-1]))

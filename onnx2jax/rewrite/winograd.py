@@ -2,7 +2,7 @@
 
 With a kernel 3 high a tile has 4 rows, so this halves the arithmetic. Each product is a convolution
 over the other axes, and the transforms are loops over whole rows. To transform a second axis would
-cost more in copies than it saves. Rounding errors are about twice those of the direct sum, and a NaN
+cost more in copies than it saves. Rounding errors are a few times those of the direct sum, and a NaN
 or an infinity makes NaN of all rows of its tile.
 """
 

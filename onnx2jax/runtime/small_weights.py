@@ -1,6 +1,6 @@
 """Prepares small weights in NumPy: XLA would take seconds to compile what then runs in milliseconds.
 
-Shapes and types alone decide what is prepared here, so equal weights always give equal bits.
+What is prepared here never depends on earlier calls, so equal weights in one place give equal bits.
 """
 
 from collections.abc import Mapping, Sequence
