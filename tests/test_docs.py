@@ -3,11 +3,14 @@
 import inspect
 import json
 import re
+from contextlib import redirect_stdout
+from io import StringIO
 from pathlib import Path
 
 import pytest
 
 import onnx2jax
+from tests.libraries import skip_if_behind_jax
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -30,16 +33,17 @@ def anchors(path):
 
 
 @each([page for page in PAGES if EXAMPLE.search(page.read_text("utf-8"))])
-def test_examples_run_in_order(path, tmp_path, monkeypatch, capsys):
+def test_examples_run_in_order(path, tmp_path, monkeypatch, subtests):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     monkeypatch.chdir(tmp_path)
     text, names = path.read_text("utf-8"), {"__name__": "__main__"}
     for example in EXAMPLE.finditer(text):
         code, shown = example.groups()
         above = "\n" * text.count("\n", 0, example.start(1))  # so that a traceback has the page's lines
-        exec(compile(above + code, path, "exec"), names)
-        printed = capsys.readouterr().out
-        assert shown is None or printed == shown
+        with subtests.test(line=len(above) + 1), skip_if_behind_jax():
+            with redirect_stdout(StringIO()) as printed:
+                exec(compile(above + code, path, "exec"), names)
+            assert shown is None or printed.getvalue() == shown
 
 
 @each(PAGES)

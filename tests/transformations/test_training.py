@@ -1,12 +1,11 @@
 """Fine-tuning with each library takes the steps that plain gradient descent takes on the network by hand."""
 
-import equinox as eqx
 import jax
 import optax
 import pytest
-from flax import nnx
 
 import onnx2jax
+from tests.libraries import skip_if_behind_jax
 from tests.models import assert_close, mlp
 
 PROTO, X, BY_HAND = mlp()
@@ -33,6 +32,8 @@ def with_optax():
 
 
 def with_equinox():
+    import equinox as eqx
+
     class Network(eqx.Module):
         backbone: onnx2jax.Model
 
@@ -48,6 +49,8 @@ def with_equinox():
 
 
 def with_nnx_data():
+    from flax import nnx
+
     class Network(nnx.Module):
         def __init__(self):
             self.backbone = nnx.data(MODEL)
@@ -68,6 +71,8 @@ def with_nnx_data():
 
 
 def with_nnx_param():
+    from flax import nnx
+
     class Network(nnx.Module):
         def __init__(self):
             self.backbone = nnx.Param(MODEL)
@@ -89,4 +94,5 @@ def test_training(train):
     for _ in range(STEPS):
         gradient = jax.grad(lambda p: loss(BY_HAND(p, X)))(want)
         want = jax.tree.map(lambda w, g: w - RATE * g, want, gradient)
-    jax.tree.map(assert_close, train(), want)
+    with skip_if_behind_jax():
+        jax.tree.map(assert_close, train(), want)
