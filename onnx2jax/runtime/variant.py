@@ -41,11 +41,19 @@ def prepared_values(graph: Graph) -> list[Prepared]:
                 text = repr((node.op, i, [known[x].key for x in node.inputs]))
                 known[y] = Prepared(y, hashlib.blake2b(text.encode(), digest_size=12).hexdigest(), weights)
                 stored[y] = 0 if isinstance(node.op, core.Iota) else beneath
-    wanted = {x for x in known if any(u is None or u.outputs[0] not in known for u in graph.users.get(x, ()))}
+    wanted, for_gradients = set[Value](), set[Value]()
+    for x in known:
+        for user in graph.users.get(x, ()):
+            if user is None or user.outputs[0] not in known:
+                (for_gradients if _only_gradients_read(user, x) else wanted).add(x)
     roots: list[Prepared] = []
     for value in reversed(known):  # only what is kept must be small: scales may be spread on the way to it
         if value not in wanted:
-            continue
+            if value not in for_gradients:
+                continue
+            if value.node.inputs:  # not worth a copy: a gradient rearranges its kernel on each call anyway
+                for_gradients.update(value.node.inputs)
+                continue
         if _is_free(value) or value.size > _MAX_GROWTH * stored[value]:
             wanted.update(value.node.inputs)
         elif known[value].weights or stored[value] > core.MAX_FOLDED_SIZE:
@@ -53,10 +61,16 @@ def prepared_values(graph: Graph) -> list[Prepared]:
     return roots[::-1]
 
 
+def _only_gradients_read(user: Node | None, x: Value) -> bool:
+    return user is not None and isinstance(user.op, core.Bilinear) and x is not user.inputs[0]
+
+
 def _is_free(value: Value) -> bool:
     """Whether it costs nothing inside the program, where XLA merges it into its user."""
     if isinstance(value.op, core.Slice):
         return value.size <= _MAX_FREE_SLICE
+    if isinstance(value.op, core.Unary):
+        return value.op.name == "stop_gradient"
     return isinstance(value.op, core.Broadcast | core.Reshape | core.Barrier)
 
 
