@@ -1,18 +1,22 @@
 """Multiplies a few rows by a large weight without repacking the weight.
 
 XLA on CPU repacks a product's right operand on every call, and with few rows that takes longer than
-the arithmetic. The left operand is read in place, so the weight goes there. One row, as in a decode
-step, is bound by reading the weight, and XLA reads it fastest as a batch of two halves.
+the arithmetic. The left operand is read in place, so the weight goes there, or else it is kept in the
+layout that packs fastest. One row, as in a decode step, is bound by reading the weight, and XLA reads it
+fastest as a batch of two halves.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from onnx2jax import core
 from onnx2jax.core import Dot, Graph, Node, Value, dtypes
 from onnx2jax.rewrite.transform import Rule
 
 _FEW_ROWS = 64
+_LANES = 16  # the rows become the vectorised axis, so a ragged count is slow, above all with AVX-512
 _LARGE_WEIGHT = 2**16
+_UNCACHED_WEIGHT = 2**19  # a smaller one, as in a recurrent step, is packed in cache at little cost
 
 
 def few_rows(graph: Graph) -> Rule:
@@ -32,9 +36,11 @@ def _in_place(node: Node, operands: Sequence[Value]) -> Value | None:
     if rows == 1 and x.dtype == dtypes.FLOAT32:
         y = _by_halves(core.flatten(x), weight, axis)
         return None if y is None else core.reshape(y, shape)
-    transposed = rows * (weight.shape[0] + weight.shape[1])  # elements; each costs as much as packing 4
-    if not 0 < rows <= _FEW_ROWS or weight.size < 4 * transposed:
+    if not 0 < rows <= _FEW_ROWS:
         return None
+    transposed = rows * (weight.shape[0] + weight.shape[1])  # elements; each costs as much as packing 4
+    if (rows > _LANES and rows % _LANES) or weight.size < max(_UNCACHED_WEIGHT, 4 * transposed):
+        return core.apply(replace(op, contract=(op.contract[0], (0,))), x, core.moveaxis(weight, axis, 0))
     columns = core.stored(core.transpose(core.reshape(x, (rows, x.shape[-1])), (1, 0)))
     product = core.apply(Dot(((1,), (0,)), dtype=op.dtype), core.moveaxis(weight, axis, 1), columns)
     return core.reshape(core.transpose(core.stored(product), (1, 0)), shape)

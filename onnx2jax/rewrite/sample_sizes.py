@@ -9,7 +9,7 @@ from onnx2jax.core import Graph, Node, Value
 from onnx2jax.rewrite.transform import apply_rule
 
 # A batch, and a size for the other axes, in each regime that the strategies tell apart.
-_SAMPLES = ((1, 8), (2, 16), (1024, 1024))
+_SAMPLES = ((1, 7), (1, 8), (2, 16), (1024, 1024))
 
 
 def with_sample_sizes(graph: Graph) -> Graph:

@@ -307,7 +307,7 @@ def conv_for_patches(c):
 
 
 def dense_with_few_rows(c):
-    _finish(c, dense(c, _input(c, [*c.several(c.between(1, 2), 1, 5), 1024]), c.between(256, 260)))
+    _finish(c, dense(c, _input(c, [*c.several(c.between(1, 2), 1, 5), 1024]), c.between(512, 516)))
 
 
 def attention_in_blocks(c):

@@ -52,13 +52,24 @@ def test_integers_of_unknown_size_stay_integers(rule):
     assert operand_types(apply_rule(graph, rule)) == {INT32}
 
 
-@pytest.mark.parametrize(("rows", "swapped"), [((2, 3), True), ((65,), False)])
-@pytest.mark.parametrize("axis", [0, 1])
-def test_few_rows_put_the_weight_on_the_left(rows, swapped, axis):
-    w = weight("w", *((1024, 256) if axis == 0 else (256, 1024)))
+def product_after_few_rows(rows, columns, axis):
+    w = weight("w", *((1024, columns) if axis == 0 else (columns, 1024)))
     rewritten = checked(few_rows, core.dot(tensor(*rows, 1024), w, ([len(rows)], [axis])))
     (product,) = (node for node in rewritten.nodes if isinstance(node.op, core.Dot))
-    assert product.inputs[1].node.varies == swapped
+    return product
+
+
+@pytest.mark.parametrize(("rows", "swapped"), [((2, 3), True), ((32,), True), ((80,), False)])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_few_rows_put_the_weight_on_the_left(rows, swapped, axis):
+    assert product_after_few_rows(rows, 512, axis).inputs[1].node.varies == swapped
+
+
+@pytest.mark.parametrize(("rows", "columns"), [((7, 7), 512), ((16,), 64)], ids=["ragged", "small"])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_weight_that_stays_on_the_right_has_a_row_for_each_input(rows, columns, axis):
+    right = product_after_few_rows(rows, columns, axis).inputs[1]
+    assert (right.node.varies, right.shape) == (False, (1024, columns))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
