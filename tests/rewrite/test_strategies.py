@@ -70,6 +70,15 @@ def test_a_strategy_equals_the_convolution(strategy, data):
     assert_equivalent(graph_of(reference(op, x, kernel, shape)), rewritten)
 
 
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "group_count", "loops"), [(4, 4, 8, 2), (3, 2, 9, 3), (4, 1, 7, 7), (2, 2, 4, 4)]
+)
+def test_narrow_groups_are_merged(inputs, outputs, group_count, loops):
+    x, kernel = tensor(1, 5, 4, inputs * group_count), weight("k", 3, 2, inputs, outputs * group_count)
+    rewritten = checked(cpu_strategies, core.conv(x, kernel, (2, 1), (1, 1), [(1, 0)] * 2, group_count))
+    assert [node.op.length for node in rewritten.nodes if isinstance(node.op, core.Scan)] == [loops]
+
+
 def test_winograd_keeps_the_precision_of_float64():
     op, shapes = core.Conv((1, 1), (1, 1), ((0, 0), (0, 0))), [(1, 6, 6, 2), (3, 3, 2, 2)]
     x, kernel = (tensor(*shape, dtype=dtypes.FLOAT64) for shape in shapes)
