@@ -177,11 +177,15 @@ def _run(
         states = [_starting(state, lengths, steps) for state in states]
         active = core.iota(steps, dtypes.INT32)[:, None, None] < lengths
         x = core.where(active, x, 0)  # padding may hold NaN, which would reach the gradients
+
+    def biased(d: int, projected: Value, *old: Value) -> Sequence[Value]:
+        """In a step the sum is fused. Before the loop it would be a copy of all the projections."""
+        return cell(d, projected if bias is None else projected + bias[d], *old)
+
     runs = []
     for d in range(layer.directions):
-        inputs = project(x, d) if bias is None else project(x, d) + bias[d]
         reverse = d == 1 or layer.direction == "reverse"
-        runs.append(_scan(partial(cell, d), [state[d] for state in states], inputs, active, reverse))
+        runs.append(_scan(partial(biased, d), [state[d] for state in states], project(x, d), active, reverse))
     *lasts, outputs = zip(*runs, strict=True)
     y = core.moveaxis(core.stack(outputs, 1), 2, 0) if layer.layout else core.stack(outputs, 1)
     return [core.convert(z, dtype) for z in (y, *(core.stack(last, layer.layout) for last in lasts))]
