@@ -41,6 +41,9 @@ EXPECTED_FAILURES = {
     "test_training_dropout_default_mask": NUMPY_STREAM,
     "test_training_dropout_mask": NUMPY_STREAM,
 }
+# These expect 1.9e-7, the rounding noise of NumPy's float32 FFT, where the answer is 0, and allow 1e-7.
+# JAX 0.10 leaves the same noise, and JAX 0.12 gives 0.
+NOISY_REFERENCES = ["test_dft_inverse", "test_dft_inverse_opset19"]
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +80,19 @@ def names_of(kind):
 @pytest.mark.usefixtures("fast_compilation")  # the tests in ops/ compile as users do
 @pytest.mark.parametrize("share", range(SHARES))
 def test_node_cases(suite, share):
-    run_cases(suite, names_of("node")[share::SHARES])
+    run_cases(suite, [name for name in names_of("node")[share::SHARES] if name not in NOISY_REFERENCES])
+
+
+@pytest.mark.usefixtures("suite")
+@pytest.mark.parametrize("name", NOISY_REFERENCES)
+def test_an_inverse_transform_matches_its_case_or_the_exact_answer(name):
+    (case,) = (case for case in load_model_tests(kind="node") if case.name == name)
+    ((inputs, (stored,)),) = case.data_sets
+    spectrum = np.fft.ifft(inputs[0].astype(np.float64) @ [1, 1j], axis=1)
+    exact = np.stack([spectrum.real, spectrum.imag], -1)
+    (got,) = backend.run_model(case.model, inputs)
+    assert (got.shape, got.dtype) == (stored.shape, stored.dtype)
+    assert any(np.allclose(got, want, case.rtol, case.atol) for want in (stored, exact))
 
 
 def test_simple_cases(suite):
