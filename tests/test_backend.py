@@ -19,6 +19,7 @@ from tests.models import build, f32
 # Generating the node cases takes ten seconds, so their names are not known when tests are collected.
 # A test runs a share of them instead.
 SHARES = 32
+DEVICES = list(filter(backend.supports_device, ["CPU", "CUDA"]))
 LIGHT = sorted(load_model_tests(kind="real"), key=lambda case: case.name)
 
 NUMPY_STREAM = "it expects the very numbers that NumPy's generator drew, which ONNX does not specify"
@@ -58,7 +59,7 @@ def suite(tmp_path_factory):
 def run_cases(suite, names):
     """Run on every device there is. A skip, or a pass that was expected to fail, is a fault too."""
     faults = []
-    for device in filter(backend.supports_device, ["CPU", "CUDA"]):
+    for device in DEVICES:
         for name in names:
             try:
                 suite(f"{name}_{device.lower()}").debug()
@@ -84,13 +85,14 @@ def test_node_cases(suite, share):
 
 
 @pytest.mark.usefixtures("suite")
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", NOISY_REFERENCES)
-def test_an_inverse_transform_matches_its_case_or_the_exact_answer(name):
+def test_an_inverse_transform_matches_its_case_or_the_exact_answer(name, device):
     (case,) = (case for case in load_model_tests(kind="node") if case.name == name)
     ((inputs, (stored,)),) = case.data_sets
     spectrum = np.fft.ifft(inputs[0].astype(np.float64) @ [1, 1j], axis=1)
     exact = np.stack([spectrum.real, spectrum.imag], -1)
-    (got,) = backend.run_model(case.model, inputs)
+    (got,) = backend.run_model(case.model, inputs, device)
     assert (got.shape, got.dtype) == (stored.shape, stored.dtype)
     assert any(np.allclose(got, want, case.rtol, case.atol) for want in (stored, exact))
 
