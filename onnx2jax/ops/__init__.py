@@ -1,4 +1,4 @@
-"""Each ONNX operator as a function over core values, in a file per family.
+"""Each ONNX operator as a function over core values, in a folder per subject and a file per family.
 
 Importing this package imports every file in it, which registers their operators.
 """

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Value
-from onnx2jax.ops.activation import softplus
 from onnx2jax.ops.attributes import check_length
-from onnx2jax.ops.normalization import mean_variance_normalization
+from onnx2jax.ops.elementwise.activation import softplus
+from onnx2jax.ops.reductions.normalization import mean_variance_normalization
 from onnx2jax.ops.registry import Ints, Static, operator
-from onnx2jax.ops.slice import slice_
+from onnx2jax.ops.tensors.slice import slice_
 
 
 @operator("Affine")

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import DynamicShapeError, Item, Value, dtypes
-from onnx2jax.ops.subgraph import all_hold
+from onnx2jax.ops.control.subgraph import all_hold
 from onnx2jax.reader import OnnxGraph, OnnxNode, pruned
 
 

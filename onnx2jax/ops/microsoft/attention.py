@@ -6,7 +6,7 @@ from math import nan
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, UnsupportedError, Value, dtypes
-from onnx2jax.ops.dot_product import (
+from onnx2jax.ops.attention.dot_product import (
     Attended,
     attend,
     merge_heads,

@@ -3,8 +3,8 @@
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, UnsupportedError, Value, dtypes
 from onnx2jax.core.dtypes import FLOAT32, INT64, UINT8
-from onnx2jax.ops.packing import regroup_bits
-from onnx2jax.ops.quantize import dequantize, spread
+from onnx2jax.ops.quantization.packing import regroup_bits
+from onnx2jax.ops.quantization.quantize import dequantize, spread
 from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
 
 # The values of the sixteen codes in bitsandbytes' FP4 and NF4 formats, by `quant_type`.

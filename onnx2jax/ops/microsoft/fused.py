@@ -5,11 +5,11 @@ from typing import Unpack
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Value
-from onnx2jax.ops.activation import gelu
-from onnx2jax.ops.conv import ConvAttributes, conv
-from onnx2jax.ops.matmul import gemm
-from onnx2jax.ops.named_activation import find_activation
+from onnx2jax.ops.elementwise.activation import gelu
+from onnx2jax.ops.elementwise.named_activation import find_activation
+from onnx2jax.ops.products.matmul import gemm
 from onnx2jax.ops.registry import MICROSOFT, operator
+from onnx2jax.ops.windows.conv import ConvAttributes, conv
 
 
 def _activate(x: Value, name: str, given: Mapping[str, float]) -> Value:

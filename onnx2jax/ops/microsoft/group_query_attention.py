@@ -2,12 +2,12 @@
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Size, UnsupportedError, Value, dtypes
-from onnx2jax.ops.dot_product import attend, merge_heads, positions, restrict, split_heads
+from onnx2jax.ops.attention.dot_product import attend, merge_heads, positions, restrict, split_heads
+from onnx2jax.ops.attention.rotary import look_up_angles, rotate
 from onnx2jax.ops.microsoft.kv_cache import Cache, Step, full_cache, present_length, sliding_cache
-from onnx2jax.ops.normalization import rms_normalization
 from onnx2jax.ops.operands import check_together, fit_axis
+from onnx2jax.ops.reductions.normalization import rms_normalization
 from onnx2jax.ops.registry import MICROSOFT, Fixed, Static, operator
-from onnx2jax.ops.rotary import look_up_angles, rotate
 
 
 def _query_key_value(

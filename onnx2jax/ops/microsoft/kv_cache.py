@@ -5,7 +5,7 @@ from math import nan
 
 from onnx2jax import core
 from onnx2jax.core import Operand, ShapeError, Size, Undecided, Value
-from onnx2jax.ops.dot_product import positions
+from onnx2jax.ops.attention.dot_product import positions
 from onnx2jax.ops.operands import fit_axis
 
 

@@ -2,9 +2,9 @@
 
 from onnx2jax import core
 from onnx2jax.core import ShapeError, Value, dtypes
-from onnx2jax.ops.activation import swish
-from onnx2jax.ops.normalization import group_normalization, layer_normalization, rms_normalization
+from onnx2jax.ops.elementwise.activation import swish
 from onnx2jax.ops.operands import check_together
+from onnx2jax.ops.reductions.normalization import group_normalization, layer_normalization, rms_normalization
 from onnx2jax.ops.registry import MICROSOFT, operator
 
 

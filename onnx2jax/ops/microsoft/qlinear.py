@@ -6,14 +6,14 @@ from typing import Unpack
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import FLOAT32, DType
-from onnx2jax.ops.activation import leaky_relu
-from onnx2jax.ops.conv import ConvAttributes
+from onnx2jax.ops.elementwise.activation import leaky_relu
 from onnx2jax.ops.operands import scalar
-from onnx2jax.ops.pool import average_pool
-from onnx2jax.ops.quantize import centered, dequantize, quantize, saturated
-from onnx2jax.ops.quantized_linear import qlinear_conv, requantize
+from onnx2jax.ops.quantization.integer_products import qlinear_conv, requantize
+from onnx2jax.ops.quantization.quantize import centered, dequantize, quantize, saturated
 from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
-from onnx2jax.ops.window import spatial_shape
+from onnx2jax.ops.windows.conv import ConvAttributes
+from onnx2jax.ops.windows.geometry import spatial_shape
+from onnx2jax.ops.windows.pool import average_pool
 
 operator("QuantizeLinear", domain=MICROSOFT)(quantize)
 operator("DequantizeLinear", domain=MICROSOFT)(dequantize)

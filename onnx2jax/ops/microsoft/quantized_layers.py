@@ -5,9 +5,9 @@ from typing import Unpack
 from onnx2jax import core
 from onnx2jax.core import UnsupportedError, Value
 from onnx2jax.ops.microsoft.attention import multi_head_attention
-from onnx2jax.ops.microsoft.quantized_linear import dynamic_quantize_matmul, matmul_integer_to_float
-from onnx2jax.ops.recurrent import Layer, Product, RecurrentAttributes, run_lstm
+from onnx2jax.ops.microsoft.integer_products import dynamic_quantize_matmul, matmul_integer_to_float
 from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
+from onnx2jax.ops.series.recurrent import Layer, Product, RecurrentAttributes, run_lstm
 
 
 @operator("QAttention", domain=MICROSOFT)

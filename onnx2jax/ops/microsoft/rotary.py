@@ -2,7 +2,7 @@
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Value
-from onnx2jax.ops import rotary
+from onnx2jax.ops.attention import rotary
 from onnx2jax.ops.registry import MICROSOFT, operator
 
 

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import STRING, Array
-from onnx2jax.ops.objects import host_resized, padded
-from onnx2jax.ops.regex import Regex
 from onnx2jax.ops.registry import MICROSOFT, operator
-from onnx2jax.ops.text import check_strings
+from onnx2jax.ops.text.objects import host_resized, padded
+from onnx2jax.ops.text.regex import Regex
+from onnx2jax.ops.text.strings import check_strings
 
 _START, _END = "\x02", "\x03"
 

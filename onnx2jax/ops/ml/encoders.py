@@ -9,8 +9,8 @@ from onnx2jax import core
 from onnx2jax.core import InputError, Value
 from onnx2jax.core.dtypes import FLOAT32, INT64, STRING, Array
 from onnx2jax.ops.attributes import check_length, check_parallel, one_of
-from onnx2jax.ops.lookup import find
 from onnx2jax.ops.registry import ML, operator
+from onnx2jax.ops.text.lookup import find
 
 
 @operator("LabelEncoder", since=2, domain=ML)

@@ -8,9 +8,9 @@ from onnx2jax import core
 from onnx2jax.core import Value
 from onnx2jax.core.dtypes import INT32, Array
 from onnx2jax.ops.attributes import as_indices, as_matrix, check_length, one_of
-from onnx2jax.ops.distance import squared_distances
 from onnx2jax.ops.ml.linear import products
 from onnx2jax.ops.ml.scores import as_rows, both_classes, final_scores, label
+from onnx2jax.ops.products.distance import squared_distances
 from onnx2jax.ops.registry import ML, operator
 
 # Expanding |x - v|² into products costs an RBF kernel a relative error of about epsilon * gamma * |v|².

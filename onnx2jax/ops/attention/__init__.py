@@ -1,0 +1,1 @@
+"""Attention, and the position embeddings that go with it."""

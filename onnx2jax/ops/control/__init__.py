@@ -1,0 +1,1 @@
+"""Branches and loops, and the sequences and optionals that they pass around."""

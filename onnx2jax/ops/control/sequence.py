@@ -1,0 +1,124 @@
+"""Sequences. Their lengths are known during expansion, like shapes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnx2jax import core
+from onnx2jax.core import (
+    ShapeError,
+    Tail,
+    TensorList,
+    Undecided,
+    UnsupportedError,
+    Value,
+    dtypes,
+)
+from onnx2jax.core.dtypes import DType
+from onnx2jax.ops.control.subgraph import iteration, tensors
+from onnx2jax.ops.registry import Int, Static, Subgraph, operator
+
+MAX_SPLIT_PIECES = 2**20
+
+
+def _listed(items: Sequence[Value], dtype: DType) -> TensorList:
+    for x in items:
+        if x.dtype != dtype:
+            raise ShapeError(f"a sequence of {dtypes.dtype_name(dtype)} cannot hold {x}")
+    return TensorList(tuple(items), dtype)
+
+
+def _position(position: int, length: int, extra: int = 0) -> int:
+    if not -length <= position < length + extra:
+        raise ShapeError(f"position {position} is out of range for a sequence of length {length}")
+    return position + length if position < 0 else position
+
+
+@operator("SequenceEmpty", since=11)
+def sequence_empty(*, dtype: int = 1) -> TensorList:
+    return TensorList((), dtypes.from_onnx(dtype))
+
+
+@operator("SequenceConstruct", since=11)
+def sequence_construct(first: Value, *rest: Value) -> TensorList:
+    return _listed([first, *rest], first.dtype)
+
+
+@operator("SequenceLength", since=11)
+def sequence_length(sequence: TensorList) -> Value:
+    return core.constant(len(sequence.items), dtypes.INT64)
+
+
+@operator("SequenceAt", since=11)
+def sequence_at(sequence: TensorList, position: Static) -> Value:
+    """A position from run time is read only if the items differ in shape."""
+    position = core.reshape(position, ())
+    if position.data is None and len({x.type for x in sequence.items}) == 1:
+        return core.take(concat_from_sequence(sequence, axis=0, new_axis=1), position)
+    return sequence.items[_position(int(core.read(position)), len(sequence.items))]
+
+
+@operator("SequenceInsert", since=11)
+def sequence_insert(sequence: TensorList | Tail, x: Value, position: Int | None = None) -> TensorList:
+    items = list(sequence.items)
+    if position is not None and isinstance(sequence, Tail):
+        raise Undecided("a position is needed in a sequence that grows")
+    items.insert(len(items) if position is None else _position(position, len(items), extra=1), x)
+    # Exporters leave SequenceEmpty at its default type, so the first item decides.
+    grown = _listed(items, sequence.dtype if sequence.items else x.dtype)
+    return replace(sequence, items=grown.items, dtype=grown.dtype, stacked=None)
+
+
+@operator("SequenceErase", since=11)
+def sequence_erase(sequence: TensorList, position: Int | None = None) -> TensorList:
+    index = _position(-1 if position is None else position, len(sequence.items))
+    return TensorList(core.without(sequence.items, [index]), sequence.dtype)
+
+
+@operator("SplitToSequence", since=11)
+def split_to_sequence(
+    x: Value, split: Static | None = None, *, axis: int = 0, keepdims: int = 1
+) -> TensorList:
+    """`keepdims=0` should count only without `split`, but PyTorch's unbind spells out the default of 1."""
+    axis = core.normalize_axis(axis, x.rank)
+    if split is not None and split.rank:
+        return TensorList(tuple(core.split(x, core.read_sizes(split), axis)), x.dtype)
+    size, whole = 1 if split is None else int(core.read(split)), int(x.shape[axis])
+    if size < 1:
+        raise ShapeError(f"cannot split into pieces of size {size}")
+    if whole // size > MAX_SPLIT_PIECES:
+        raise UnsupportedError(
+            f"it makes a sequence of over {MAX_SPLIT_PIECES:,} tensors, which is the limit"
+        )
+    if size == 1 and not keepdims:
+        return TensorList(tuple(core.unstack(x, axis)), x.dtype, core.moveaxis(x, axis, 0))
+    sizes = [min(size, whole - start) for start in range(0, whole, size)]
+    return TensorList(tuple(core.split(x, sizes, axis)), x.dtype)
+
+
+@operator("ConcatFromSequence", since=11)
+def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: int = 0) -> Value:
+    if not sequence.items:
+        raise ShapeError("cannot concatenate an empty sequence")
+    if sequence.stacked is None:
+        return (core.stack if new_axis else core.concat)(sequence.items, axis)
+    shape = sequence.items[0].shape
+    axis = core.normalize_axis(axis, len(shape) + bool(new_axis))
+    moved = core.moveaxis(sequence.stacked, 0, axis)
+    if new_axis:
+        return moved
+    return core.reshape(moved, core.replaced(shape, axis, len(sequence.items) * shape[axis]))
+
+
+@operator("SequenceMap", since=17)
+def sequence_map(sequence: TensorList, *others: TensorList | Value, body: Subgraph) -> Sequence[TensorList]:
+    lengths = {len(x.items) for x in (sequence, *others) if isinstance(x, TensorList)}
+    if len(lengths) > 1:
+        raise ShapeError(f"the sequences must have one length, not {sorted(lengths)}")
+    rows = []
+    for i in range(len(sequence.items)):
+        inputs = [x.items[i] if isinstance(x, TensorList) else x for x in (sequence, *others)]
+        with iteration(i):
+            rows.append(tensors(body(*inputs)))
+    if not rows:
+        return [TensorList((), sequence.dtype if dtype is None else dtype) for dtype in body.output_dtypes]
+    return [_listed(column, column[0].dtype) for column in zip(*rows, strict=True)]

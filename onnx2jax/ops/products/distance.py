@@ -1,0 +1,28 @@
+"""Distances between the rows of two matrices."""
+
+from onnx2jax import core
+from onnx2jax.core import Value
+from onnx2jax.ops.reductions.reduce import guarded_sqrt
+from onnx2jax.ops.registry import MICROSOFT, operator
+
+
+def squared_distances(a: Value, b: Value) -> Value:
+    """[rows of a, rows of b], a feature at a time. By a matrix product, near rows would cancel to noise."""
+
+    def add_feature(total: Value, of_a: Value, of_b: Value) -> list[Value]:
+        return [total + core.integer_pow(of_a[:, None] - of_b, 2)]
+
+    zeros = core.full((a.shape[0], b.shape[0]), 0, a.dtype)
+    return core.scan(add_feature, [zeros], [core.transpose(x, (1, 0)) for x in (a, b)], b.shape[1])[0]
+
+
+@operator("CDist", domain=MICROSOFT)
+def cdist(a: Value, b: Value, *, metric: str = "sqeuclidean") -> Value:
+    core.check_choice("metric", metric, ("sqeuclidean", "euclidean"))
+    core.check_kind("CDist", a.type, "f")
+    dtype = core.common_dtype("CDist", a.type, b.type)
+    core.check_rank("A", a, 2)
+    core.check_rank("B", b, 2)
+    core.check_shape("B", b, (b.shape[0], a.shape[1]))
+    squares = squared_distances(core.widen(a), core.widen(b))
+    return core.convert(guarded_sqrt(squares) if metric == "euclidean" else squares, dtype)

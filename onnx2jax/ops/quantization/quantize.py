@@ -1,0 +1,126 @@
+"""Linear quantization per tensor, per axis and per block."""
+
+from onnx2jax import core
+from onnx2jax.core import InvalidModelError, Size, Value, dtypes
+from onnx2jax.core.dtypes import FLOAT32, INT32, UINT8, DType
+from onnx2jax.ops.elementwise.cast import cast_to
+from onnx2jax.ops.operands import scalar
+from onnx2jax.ops.registry import Fixed, operator
+
+
+@operator("QuantizeLinear", since=23)
+def quantize_linear(
+    x: Value,
+    scale: Fixed,
+    zero_point: Fixed | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = _quantized_dtype(zero_point, output_dtype)
+    natural = scale.dtype if scale.dtype in dtypes.STANDARD_FLOATS else FLOAT32
+    working = dtypes.from_onnx(precision) if precision else natural
+    divisor = spread("the scale", _rounded_to(working, scale), x, axis, block_size)
+    steps = _rounded_to(working, core.divide_exactly(_rounded_to(working, x), divisor))
+    if dtypes.is_integer(dtype):
+        steps = core.unary("round", steps)
+    if zero_point is not None:
+        steps += spread("the zero point", core.convert(zero_point, steps.dtype), x, axis, block_size)
+    return saturated(steps, dtype) if dtypes.is_integer(dtype) else cast_to(steps, dtype, saturate)
+
+
+@operator("QuantizeLinear", since=10)
+def quantize(
+    x: Value,
+    scale: Fixed,
+    zero_point: Fixed | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    saturate: int = 1,
+) -> Value:
+    """These versions leave the division's precision open. ONNX Runtime uses float32."""
+    scale = core.widen(scale)
+    return quantize_linear(
+        x, scale, zero_point, axis=axis, block_size=block_size, output_dtype=output_dtype, saturate=saturate
+    )
+
+
+@operator("DequantizeLinear", since=10)
+def dequantize(
+    x: Value,
+    scale: Fixed,
+    zero_point: Fixed | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype = dtypes.from_onnx(output_dtype) if output_dtype else scale.dtype
+    if dtype not in dtypes.STANDARD_FLOATS:
+        raise InvalidModelError(
+            f"cannot dequantize to {dtypes.dtype_name(dtype)}: set output_dtype to a float"
+        )
+    scale = core.widen(scale)
+    steps = core.convert(x, scale.dtype)
+    if zero_point is not None:
+        steps -= spread("the zero point", core.convert(zero_point, scale.dtype), x, axis, block_size)
+    return core.convert(steps * spread("the scale", scale, x, axis, block_size), dtype)
+
+
+@operator("DynamicQuantizeLinear", since=11)
+def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
+    x = core.widen(x)
+    low, high = core.minimum(core.reduce_min(x), 0), core.maximum(core.reduce_max(x), 0)
+    scale = core.where(core.equal(low, high), 1, core.divide_exactly(high - low, 255))
+    zero_point = saturated(core.divide_exactly(-low, scale), UINT8)
+    return quantize(x, scale, zero_point), scale, zero_point
+
+
+def _rounded_to(precision: DType, x: Value) -> Value:
+    """In at least float32. XLA would leave a result computed in 16 bits unrounded, if it is widened next."""
+    return core.widen(core.convert(x, precision))
+
+
+def _quantized_dtype(zero_point: Value | None, output_dtype: int) -> DType:
+    dtype = dtypes.from_onnx(output_dtype) if output_dtype else UINT8
+    if zero_point is None:
+        return dtype
+    if output_dtype and dtype != zero_point.dtype:
+        raise InvalidModelError(
+            f"output_dtype is {dtypes.dtype_name(dtype)}, but the zero point is {zero_point}"
+        )
+    return zero_point.dtype
+
+
+def saturated(x: Value, dtype: DType) -> Value:
+    """The nearest integer of `dtype`, with ties to even."""
+    return core.convert(core.clip(core.unary("round", x), *dtypes.finite_range(dtype)), dtype)
+
+
+def centered(x: Value, zero_point: Value | None) -> Value:
+    """Quantized integers as int32 distances from their zero point."""
+    x = core.convert(x, INT32)
+    return x if zero_point is None else x - core.convert(zero_point, INT32)
+
+
+def spread(name: str, parameter: Value, x: Value, axis: int, block_size: Size = 0) -> Value:
+    """A scale or zero point, with an entry for each element of `x`."""
+    if core.at_most(0, block_size) is False:
+        raise InvalidModelError(f"block_size is {block_size}, but cannot be negative")
+    if parameter.shape in ((), (1,)) or (x.rank <= 1 and axis == 1):  # a vector lacks the default axis
+        return core.broadcast_to(scalar(name, parameter), x.shape)
+    axis = core.normalize_axis(axis, x.rank)
+    size = x.shape[axis]
+    if block_size == 0:
+        core.check_shape(f"for axis {axis} of {x}, {name}", parameter, [size])
+        return core.broadcast_to(parameter, x.shape, [axis])
+    blocks, repeats = core.ceil_div(size, block_size), core.min_size(block_size, size)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    core.check_shape(f"for blocks of {block_size} in {x}, {name}", parameter, (*before, blocks, *after))
+    repeated = core.broadcast_to(core.unsqueeze(parameter, axis + 1), (*before, blocks, repeats, *after))
+    return core.narrow(core.reshape(repeated, (*before, blocks * repeats, *after)), axis, 0, size)

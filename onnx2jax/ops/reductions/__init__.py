@@ -1,0 +1,1 @@
+"""Operators that combine elements along axes: totals, rankings, softmax and normalisations."""

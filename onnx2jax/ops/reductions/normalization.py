@@ -1,0 +1,232 @@
+"""Normalisations. Statistics are in at least float32, and variances are taken about the mean."""
+
+from collections.abc import Sequence
+
+from onnx2jax import core
+from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
+from onnx2jax.ops.reductions.reduce import guarded_sqrt
+from onnx2jax.ops.registry import Fixed, operator
+
+# Dividing by the largest element, clipped to this and its reciprocal, keeps squares within float32.
+_MAX_RESCALING = 2.0**100
+
+
+def _stashed(x: Value, stash_type: int) -> Value:
+    """`x` in the type for its statistics. `stash_type` can raise the precision, but never lowers it."""
+    wants_double = dtypes.from_onnx(stash_type) == dtypes.FLOAT64
+    return core.convert(x, dtypes.FLOAT64) if wants_double else core.widen(x)
+
+
+def _moments(x: Value, axes: Sequence[int]) -> tuple[Value, Value, Value]:
+    """The mean, `x` less the mean, and the variance, all of the rank of `x`."""
+    mean = core.reduce_mean(x, axes, keepdims=True)
+    centred = x - mean
+    return mean, centred, core.reduce_mean(centred * centred, axes, keepdims=True)
+
+
+def _trailing_axes(x: Value, axis: int) -> range:
+    return range(core.normalize_axis(axis, x.rank), x.rank)
+
+
+def _channels(x: Value) -> Size:
+    if x.rank < 2:
+        raise ShapeError(f"the input is {x}, but must have a batch axis and a channel axis")
+    return x.shape[1]
+
+
+def _check_vectors(size: Size, **vectors: Value) -> None:
+    for name, vector in vectors.items():
+        core.check_shape(name, vector, (size,))
+
+
+def _per_channel(vector: Value, x: Value) -> Value:
+    return core.broadcast_to(core.convert(vector, x.dtype), x.shape, axes=[1])
+
+
+@operator("LayerNormalization")  # standard from opset 17, but ONNX Runtime emits it at any
+def layer_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Value, Value, Value]:
+    """The result, the mean and the reciprocal of the standard deviation."""
+    mean, centred, variance = _moments(_stashed(x, stash_type), _trailing_axes(x, axis))
+    inverse = core.rsqrt(variance + epsilon)
+    y = core.convert(centred * inverse, scale.dtype) * core.broadcast_to(scale, x.shape)
+    if bias is not None:
+        y = y + core.broadcast_to(bias, x.shape)
+    stash = dtypes.from_onnx(stash_type)
+    return y, core.convert(mean, stash), core.convert(inverse, stash)
+
+
+@operator("RMSNormalization", since=23)
+def rms_normalization(
+    x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    wide = _stashed(x, stash_type)
+    mean_square = core.reduce_mean(wide * wide, _trailing_axes(x, axis), keepdims=True)
+    normalized = wide * core.rsqrt(mean_square + epsilon)
+    return core.convert(normalized, scale.dtype) * core.broadcast_to(scale, x.shape)
+
+
+def _group_size(x: Value, groups: int) -> Size:
+    channels = _channels(x)
+    if groups < 1 or core.differ(channels % groups, 0):
+        raise ShapeError(f"the {channels} channels of {x} cannot be split into {groups} groups")
+    return channels // groups
+
+
+def _group_mean(x: Value, group_size: Size) -> Value:
+    """Shaped [N, C, 1, ...]. `x` itself is never reshaped, so that its layout stays free."""
+    space = range(2, x.rank)
+    means = core.reduce_mean(x, space)
+    if group_size != 1:
+        groups = core.reshape(means, (x.shape[0], x.shape[1] // group_size, group_size))
+        shared = core.broadcast_to(core.reduce_mean(groups, 2), groups.shape, axes=(0, 1))
+        means = core.reshape(shared, means.shape)
+    return core.unsqueeze(means, space)
+
+
+def _normalize_groups(x: Value, scale: Value, bias: Value, group_size: Size, epsilon: float) -> Value:
+    _check_vectors(_channels(x), scale=scale, bias=bias)
+    centred = x - _group_mean(x, group_size)
+    inverse = core.rsqrt(_group_mean(centred * centred, group_size) + epsilon)
+    return centred * (inverse * _per_channel(scale, inverse)) + _per_channel(bias, x)
+
+
+@operator("GroupNormalization", since=21)
+def group_normalization(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    y = _normalize_groups(_stashed(x, stash_type), scale, bias, _group_size(x, num_groups), epsilon)
+    return core.convert(y, x.dtype)
+
+
+@operator("GroupNormalization", since=18)
+def group_normalization_18(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5
+) -> Value:
+    """Before opset 21, scale and bias have an element per group, not per channel."""
+    groups = (num_groups, _group_size(x, num_groups))
+    _check_vectors(num_groups, scale=scale, bias=bias)
+    scale, bias = (core.flatten(core.broadcast_to(vector, groups, axes=[0])) for vector in (scale, bias))
+    return group_normalization(x, scale, bias, num_groups=num_groups, epsilon=epsilon)
+
+
+@operator("InstanceNormalization")
+def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return core.convert(_normalize_groups(core.widen(x), scale, bias, 1, epsilon), x.dtype)
+
+
+def _normalize_batch(
+    x: Value, parameters: Sequence[Value], epsilon: float, momentum: float, training: bool
+) -> list[Value]:
+    """The result. In training also the running mean and variance, then those of this batch."""
+    wide = core.widen(x[:, None] if x.rank == 1 else x)
+    scale, bias, mean, variance = (core.convert(vector, wide.dtype) for vector in parameters)
+    _check_vectors(_channels(wide), scale=scale, bias=bias, mean=mean, variance=variance)
+    statistics: list[Value] = []
+    if training:
+        batch_mean, wide, batch_variance = _moments(wide, core.without(range(wide.rank), [1]))
+        batch = [core.flatten(batch_mean), core.flatten(batch_variance)]
+        pairs = zip((mean, variance), batch, strict=True)
+        statistics = [*(old * momentum + new * (1 - momentum) for old, new in pairs), *batch]
+        factor, offset = scale * core.rsqrt(batch[1] + epsilon), bias
+    else:  # one product and one sum per element, a form that folds into a convolution
+        factor = scale * core.rsqrt(variance + epsilon)
+        offset = bias - mean * factor
+    y = core.convert(wide * _per_channel(factor, wide) + _per_channel(offset, wide), x.dtype)
+    return [core.reshape(y, x.shape), *(core.convert(vector, parameters[2].dtype) for vector in statistics)]
+
+
+@operator("BatchNormalization", since=14)
+def batch_normalization(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Fixed,
+    variance: Fixed,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> list[Value]:
+    return _normalize_batch(x, (scale, bias, mean, variance), epsilon, momentum, bool(training_mode))
+
+
+@operator("BatchNormalization", since=7)
+def batch_normalization_7(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Fixed,
+    variance: Fixed,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    output_count: int,
+) -> list[Value]:
+    """Asking for the statistics is what selects training."""
+    is_test = int(output_count == 1)
+    return batch_normalization_1(
+        x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum, spatial=spatial, is_test=is_test
+    )
+
+
+@operator("BatchNormalization", since=1)
+def batch_normalization_1(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    mean: Fixed,
+    variance: Fixed,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    is_test: int = 0,
+) -> list[Value]:
+    """Unless `spatial`, each element of a sample may have parameters of its own."""
+    parameters = [scale, bias, mean, variance]
+    if spatial or (is_test and scale.shape == x.shape[1:2]):
+        return _normalize_batch(x, parameters, epsilon, momentum, not is_test)
+    rows = core.reshape(x, (*x.shape[:1], core.product(x.shape[1:])))
+    y, *statistics = _normalize_batch(rows, [*map(core.flatten, parameters)], epsilon, momentum, not is_test)
+    return [core.reshape(y, x.shape), *(core.reshape(vector, mean.shape) for vector in statistics)]
+
+
+@operator("LpNormalization")
+def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    """A vector of zeros stays one."""
+    core.check_choice("p", p, (1, 2))
+    wide = core.widen(x)
+    peak = core.reduce_max(abs(core.stop_gradient(wide)), axis, keepdims=True)
+    scaled = wide / core.clip(peak, 1 / _MAX_RESCALING, _MAX_RESCALING)
+    total = core.reduce_sum(abs(scaled) if p == 1 else scaled * scaled, axis, keepdims=True)
+    is_zero = core.equal(total, 0)
+    total = core.where(is_zero, 1, total)
+    return core.convert(core.where(is_zero, 0, scaled / (total if p == 1 else core.sqrt(total))), x.dtype)
+
+
+@operator("MeanVarianceNormalization", since=9)
+def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    _, centred, variance = _moments(core.widen(x), axes or range(x.rank))
+    return core.convert(centred / (guarded_sqrt(variance) + epsilon), x.dtype)
+
+
+@operator("LRN")
+def local_response_normalization(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    if size < 1:
+        raise InvalidModelError(f"size is {size}, but must be positive")
+    _channels(x)
+    wide, ones = core.widen(x), (1,) * x.rank
+    pads = core.replaced([(0, 0)] * x.rank, 1, ((size - 1) // 2, size // 2))
+    squares = core.reduce_window("sum", wide * wide, core.replaced(ones, 1, size), ones, ones, pads)
+    return core.convert(wide * core.binary("pow", squares * (alpha / size) + bias, -beta), x.dtype)

@@ -1,0 +1,1 @@
+"""Operators on series in time: recurrent layers and Fourier transforms."""

@@ -1,0 +1,1 @@
+"""Operators on strings. Most of them run on the host."""
