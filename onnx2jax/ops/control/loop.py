@@ -32,7 +32,7 @@ _COUNTER = TensorType(dtypes.INT64, ())
 class _Loop:
     body: Subgraph
     limit: Value | None
-    condition: Value | None  # without one, the body's own is ignored
+    begin: Value  # whether to take the first trip
     state: Sequence[Item]
     wanted: Sequence[int]  # the positions, among the node's outputs, of the scan outputs that are used
 
@@ -45,12 +45,8 @@ class _Loop:
             results = self.body(*(core.reshape(x, [1] * (rank == 1)) for x, rank in ranks), *state)
         if len(results) <= max([len(state), *(i + 1 for i in self.wanted)]):
             raise InvalidModelError("its body must return a condition, the state, and each scan output")
-        go = go if self.condition is None else truth(tensors(results[:1])[0])
+        go = truth(tensors(results[:1])[0])
         return go, results[1 : len(state) + 1], tensors([results[i + 1] for i in self.wanted])
-
-    @property
-    def begin(self) -> Value:
-        return core.constant(True) if self.condition is None else self.condition
 
     @property
     def bound(self) -> Size | None:
@@ -70,15 +66,17 @@ def loop(
     output_count: int,
     used_outputs: Collection[int],
 ) -> Sequence[Item | None]:
+    """The body's condition ends the loop even if the node has no `condition`, as in ONNX Runtime.
+
+    The specification ignores it there, but that is how onnxscript writes a `break`.
+    """
     limit = None if limit is None else core.convert(core.reshape(limit, ()), dtypes.INT64)
     if limit is not None and not core.holds_dims(limit) and _is_true(limit >= _NO_BOUND):
         limit = None
-    if condition is None and limit is None:  # would never end; ONNX Runtime heeds the body's condition
-        condition = core.constant(True)
-    condition = None if condition is None else truth(condition)
-    if condition is not None and _is_true(~condition):
-        limit, condition = core.constant(0, dtypes.INT64), None
-    this = _Loop(body, limit, condition, state, [i for i in used_outputs if i >= len(state)])
+    begin = core.constant(True) if condition is None else truth(condition)
+    if _is_true(~begin):
+        limit, begin = core.constant(0, dtypes.INT64), core.constant(True)
+    this = _Loop(body, limit, begin, state, [i for i in used_outputs if i >= len(state)])
     try:
         results = _compiled(this)
     except SPECULATION_ERRORS:
@@ -210,7 +208,7 @@ def _iterate(loop: _Loop, body: _Traced) -> tuple[Sequence[Value], Sequence[Valu
         graph, outer = body.closed(outputs)
         return core.apply_many(core.Scan(graph, length, count, 0), *state, *outer)
 
-    exits_early = not (_is_true(loop.begin) and _is_true(body.go))
+    exits_early = not (_is_true(loop.begin) and (_is_true(body.go) or bound in (0, 1)))
     can_mask = bound is not None and core.at_most(bound, MAX_MASKED_TRIPS) is not False
     deciding = body.only()
     is_counted = not any(dtypes.is_float(x.dtype) for x in deciding.carried)

@@ -42,10 +42,22 @@ def test_each_way_to_give_the_limit_and_the_condition(limit, condition, rows):
     agree(text, (X, 4, True), (X / 100, 2, True), jit=not rows)
 
 
-@pytest.mark.parametrize(("limit", "trips"), [("five", 5), ("length", 3), ("m", 4)])
-def test_without_a_condition_the_bodys_is_ignored(limit, trips):
-    text = looping(f'{limit}, "", x', f"{DOUBLE} {WHILE_SMALL} {ROW}", rows=True, inputs=", int64 m")
-    assert_same(load(text)(X, 4), (X * 2**trips, np.outer(2.0 ** np.arange(trips), -X)))
+@pytest.mark.parametrize("rows", [False, True])
+@pytest.mark.parametrize("limit", ["five", "length", "m"])
+def test_without_a_condition_the_bodys_still_ends_it(limit, rows):
+    text = looping(f'{limit}, "", x', f"{DOUBLE} {WHILE_SMALL} {ROW * rows}", rows=rows, inputs=", int64 m")
+    agree(text, (X, 4), (X / 100, 4), (X * 9, 1), jit=not rows)
+
+
+@pytest.mark.parametrize("body", [f"next = Concat<axis=0>(s, x) {WHILE_SMALL}", f"{DOUBLE} go = Not(going)"])
+def test_a_break_from_a_loop_that_grows_or_that_stops_at_once(body):
+    agree(looping('five, "", x', f"{body} row = Identity(i)", rows=True), (X,), jit=False)
+
+
+@pytest.mark.parametrize("go", [GO_ON, "go = Identity(yes)", "go = Constant<value = bool {1}>()"])
+def test_a_for_loop_is_a_plain_scan(go):
+    text = program(agree(looping('five, "", x', f"{DOUBLE} {go} {ROW}", rows=True), (X,)), X)
+    assert "scan[" in text and "cond[" not in text and "while[" not in text
 
 
 def test_with_neither_the_bodys_condition_ends_it():
