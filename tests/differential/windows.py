@@ -92,10 +92,10 @@ def max_unpool(c):
 _SCALES = (0.5, 0.6, 0.75, 1, 1.25, 1.5, 1.7, 2, 2, 3)
 
 
-def _exclude_kept_sizes(sizes, scales, antialias=None, rounding=0):
+def _exclude_kept_sizes(mode, sizes, scales, antialias, rounding=0):
     kept = np.floor(sizes * np.array(scales) + rounding) == sizes
     is_copied = (antialias or kept.all()) and (kept & (np.array(scales) != 1)).any()
-    exclude(is_copied, "ONNX Runtime copies what keeps its size, whatever the scale")
+    exclude(mode == "cubic" and is_copied, "ONNX Runtime copies what keeps its size, even in cubic mode")
 
 
 def upsample(c):
@@ -104,7 +104,6 @@ def upsample(c):
     name = "Resize" if c.opset == 10 else "Upsample"
     x = c.values([*c.several(2, 1, 2), *c.several(2, 2, 6)])
     scales = [1.0, 1.0, *(float(c.pick(*_SCALES[0 if name == "Resize" else 3 :])) for _ in range(2))]
-    _exclude_kept_sizes(x.shape, scales)
     operand = c.sizes(scales, "float32") if c.opset >= 9 else None
     c.node(name, x, operand, scales=scales, mode=c.pick(None, "nearest", "linear"))
 
@@ -132,7 +131,7 @@ def resize(c):
     if c.chance():
         exclude(transform == "tf_crop_and_resize", "ONNX Runtime leaves the region out of the new size")
         factors = np.array([c.pick(*_SCALES) if moves else 1 for _, moves in listed], np.float32)
-        _exclude_kept_sizes(old, factors, antialias)
+        _exclude_kept_sizes(mode, old, factors, antialias)
         scales = c.sizes(factors, "float32")
     else:
         new = [c.between(1, 9) if moves else shape[axis] for axis, moves in listed]
@@ -140,7 +139,9 @@ def resize(c):
         exclude(transform == "tf_crop_and_resize" and is_kept, "ONNX Runtime crops no axis of scale 1")
         sizes, policy = c.sizes(new), c.pick(None, "not_larger", "not_smaller") if axes else None
         if policy:
-            _exclude_kept_sizes(old, (min if policy == "not_larger" else max)(new / old), antialias, 0.5)
+            _exclude_kept_sizes(
+                mode, old, (min if policy == "not_larger" else max)(new / old), antialias, 0.5
+            )
     c.node(
         "Resize",
         *(x, roi, scales, sizes),

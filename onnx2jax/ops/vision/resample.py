@@ -8,7 +8,7 @@ import math
 from dataclasses import dataclass, replace
 
 from onnx2jax import core
-from onnx2jax.core import Size, Value
+from onnx2jax.core import Operand, Size, Value
 from onnx2jax.ops.vision.interpolation import REACH, Tap, clamped_index, filter_weight, is_within, neighbours
 
 CROP = "tf_crop_and_resize"
@@ -32,6 +32,7 @@ class Stretch:
     scale: Value
     transform: str
     region: tuple[Value, Value]  # the part that CROP shows, from 0 to 1
+    copied: Value | None = None  # whether to copy the axis after all, where symbolic sizes decide that
 
     @property
     def is_identity(self) -> bool:
@@ -39,7 +40,14 @@ class Stretch:
         return whole and self.length == self.size and known(self.scale) == 1
 
     def coordinates(self) -> Value:
-        """Where each output element lies in the input. The order of operations fixes the rounding."""
+        """Where each output element lies in the input."""
+        return self.unless_copied(self._transformed(), core.iota(self.length, self.scale.dtype))
+
+    def unless_copied(self, usual: Value, if_copied: Operand) -> Value:
+        return usual if self.copied is None else core.where(self.copied, if_copied, usual)
+
+    def _transformed(self) -> Value:
+        """The order of operations fixes the rounding."""
         dtype = self.scale.dtype
         i, last = core.iota(self.length, dtype), core.constant(self.size - 1, dtype)
         several = core.constant(self.length) > 1
@@ -93,7 +101,7 @@ def _repeat_count(stretch: Stretch, rounding: str) -> int | None:
         return None
     if stretch.transform in ("align_corners", CROP):
         return None
-    picked = _rounded(replace(stretch, size=1, length=int(scale)).coordinates(), rounding).data
+    picked = _rounded(replace(stretch, size=1, length=int(scale), copied=None).coordinates(), rounding).data
     return None if picked is None or picked.any() else int(scale)
 
 
@@ -134,7 +142,8 @@ def interpolate_antialiased(x: Value, stretch: Stretch, mode: str, a: float, exc
         return interpolate(x, stretch, mode, a, exclude_outside)
     coordinate = stretch.coordinates()[:, None]
     position = core.floor(coordinate) + (core.iota(2 * reach, x.dtype) + (1 - reach))
-    weight = filter_weight((position - coordinate) * core.minimum(stretch.scale, 1), mode, a)
+    narrowing = stretch.unless_copied(core.minimum(stretch.scale, 1), 1)
+    weight = filter_weight((position - coordinate) * narrowing, mode, a)
     if exclude_outside:
         weight = _weight_inside(Tap(position, weight), stretch.size)
     weight = core.precompute(_share(weight, core.reduce_sum(weight, 1, keepdims=True)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from functools import lru_cache, reduce
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Undecided, Value, dtypes
+from onnx2jax.ops.control.subgraph import all_hold
 from onnx2jax.ops.registry import Sizes, Static, operator
 from onnx2jax.ops.vision import resample
 from onnx2jax.ops.vision.resample import CROP, Stretch
@@ -120,6 +122,20 @@ def _stretches(
     return sorted((s for s in stretches if not s.is_identity), key=lambda stretch: -stretch.axis)
 
 
+def _without_copies(stretches: Sequence[Stretch], *, each_axis: bool = False) -> list[Stretch]:
+    """ONNX Runtime copies a tensor that keeps its shape, whatever the scales are.
+
+    With antialiasing it decides that for `each_axis`. Otherwise one axis that changes has all resampled.
+    """
+    kept = [core.equal(core.constant(stretch.length), stretch.size) for stretch in stretches]
+    copies = kept if each_axis else [all_hold(kept)] * len(kept)
+    return [
+        replace(stretch, copied=copied) if copied.data is None else stretch
+        for stretch, copied in zip(stretches, copies, strict=True)
+        if copied.data is None or not copied.data
+    ]
+
+
 @operator("Resize", since=11)
 def resize(
     x: Value,
@@ -144,6 +160,8 @@ def resize(
     axes = core.normalize_axes(axes or None, x.rank)
     transform = coordinate_transformation_mode
     stretches = _stretches(x, roi, scales, sizes, axes, transform, keep_aspect_ratio_policy, dtype)
+    if mode != "cubic" and transform != CROP:  # PyTorch's cubic resamples even an axis that keeps its size
+        stretches = _without_copies(stretches, each_axis=bool(antialias))
     if not stretches:
         return x
     if mode == "nearest":
@@ -167,7 +185,8 @@ def resize_10(x: Value, scales: Static, *, mode: str = "nearest") -> Value:
     core.check_choice("mode", mode, ("nearest", "linear"))
     if mode == "linear":
         return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
-    for stretch in _stretches(x, None, scales, None, range(x.rank), "asymmetric", "stretch", dtypes.FLOAT32):
+    stretches = _stretches(x, None, scales, None, range(x.rank), "asymmetric", "stretch", dtypes.FLOAT32)
+    for stretch in _without_copies(stretches):
         shrinks = (resample.known(stretch.scale) or 1) < 1
         x = resample.pick_nearest(x, stretch, "ceil" if shrinks else "floor")
     return x

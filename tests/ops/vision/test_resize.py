@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.models import assert_close, build, check, f32, normal
+from tests.models import assert_close, build, check, f32, normal, onnxruntime, reference
 
 CROP = 'coordinate_transformation_mode="tf_crop_and_resize"'
 
@@ -58,6 +58,38 @@ def test_opsets_before_11(mode, name, opset, scales):
 def test_upsample_with_attributes(opset, attributes):
     check(
         f"y = Upsample<{attributes}>(x)", {"x": f32([[[[1, 3]]]])}, opset=opset, want=f32([[[[1, 2, 3, 3]]]])
+    )
+
+
+SAMPLINGS = ['nearest_mode="floor"', 'mode="linear"', 'mode="linear", antialias=1']
+
+
+@pytest.mark.parametrize("transform", ["half_pixel", "half_pixel_symmetric", "asymmetric"])
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@pytest.mark.parametrize("scales", [[1.15, 1.1], [1.15, 2]], ids=["both", "one"])
+def test_scales_that_keep_a_size(scales, sampling, transform):
+    body = f'y = Resize<{sampling}, coordinate_transformation_mode="{transform}">(x, "", s)'
+    check(body, {"x": normal(6, 6)}, {"s": f32(scales)})
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize(("name", "opset"), [("Resize", 10), ("Upsample", 9)])
+def test_scales_that_keep_the_shape_before_opset_11(mode, name, opset):
+    check(f'y = {name}<mode="{mode}">(x, s)', {"x": normal(6, 6)}, {"s": f32([1.1, 1.15])}, opset=opset)
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+def test_an_export_copies_at_just_the_sizes_that_are_kept(sampling):
+    proto = build(f'y = Resize<{sampling}>(x, "", s)', {"x": normal(1, 1)}, {"s": f32([1.125, 1.25])})
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("h, w"), np.float32)
+    exported = jax.export.export(jax.jit(onnx2jax.load(proto)))(spec)
+    for x in (normal(6, 3), normal(6, 5), normal(9, 5)):
+        assert_close(exported.call(x), *onnxruntime(proto, {"x": x}))
+
+
+def test_cubic_resamples_what_keeps_its_size():
+    check(
+        'y = Resize<mode="cubic">(x, "", s)', {"x": normal(6, 6)}, {"s": f32([1.125, 1.125])}, want=reference
     )
 
 
