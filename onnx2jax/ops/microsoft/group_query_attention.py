@@ -2,9 +2,16 @@
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Size, UnsupportedError, Value, dtypes
-from onnx2jax.ops.attention.dot_product import attend, merge_heads, positions, restrict, split_heads
+from onnx2jax.ops.attention.dot_product import Attended, attend, merge_heads, positions, restrict, split_heads
 from onnx2jax.ops.attention.rotary import look_up_angles, rotate
-from onnx2jax.ops.microsoft.kv_cache import Cache, Step, full_cache, present_length, sliding_cache
+from onnx2jax.ops.microsoft.kv_cache import (
+    Cache,
+    Step,
+    full_cache,
+    present_length,
+    presumed_buffer,
+    sliding_cache,
+)
 from onnx2jax.ops.operands import check_together, fit_axis
 from onnx2jax.ops.reductions.normalization import rms_normalization
 from onnx2jax.ops.registry import MICROSOFT, Fixed, Static, operator
@@ -144,30 +151,42 @@ def group_query_attention(
         past_key, past_value = k[:, :, :0], v[:, :, :0]
     core.check_shape("past_key", past_key, (batch, kv_num_heads, *past_key.shape[2:3], k.shape[3]))
     core.check_shape("past_value", past_value, (*past_key.shape[:3], v.shape[3]))
+
+    def attend_to(keys: Cache, values: Cache) -> tuple[Attended, Value]:
+        """Also gives which keys each query may see."""
+        k, v, bias = keys.visible, values.visible, attention_bias
+        key_at = keys.first + positions(k.shape[2], 3, after.dtype)
+        newest = core.minimum(query_at, after - 1) if causal else after - 1
+        allowed = key_at <= newest
+        if local_window_size >= 0:
+            allowed &= key_at > newest - local_window_size
+        if bias is not None:
+            bias = _bias_of_visible(bias, keys, bool(sliding_window_cache))
+        bias = restrict(bias, allowed)
+        if head_sink is not None or smooth_softmax == 1:
+            sink = core.constant(0, dtypes.FLOAT32) if head_sink is None else head_sink
+            k, v, bias = _with_sink(k, v, bias, sink)
+        return attend(q, k, v, bias, scale=scale or None, softcap=softcap), allowed
+
     pairs = ((past_key, k), (past_value, v))
+    score_count = core.read_size(total) if qk_output else 0
     if sliding_window_cache:
         keys, values = (sliding_cache(past, new, step, local_window_size) for past, new in pairs)
-    else:
-        length = present_length(total, past_key.shape[2], k.shape[2])
+    elif (length := present_length(total, step, past_key.shape[2], k.shape[2], attention_bias)) is not None:
         keys, values = (full_cache(past, new, step, length) for past, new in pairs)
-
-    k, v = keys.visible, values.visible
-    key_at = keys.first + positions(k.shape[2], 3, after.dtype)
-    newest = core.minimum(query_at, after - 1) if causal else after - 1
-    allowed = key_at <= newest
-    if local_window_size >= 0:
-        allowed &= key_at > newest - local_window_size
-    if attention_bias is not None:
-        attention_bias = _bias_of_visible(attention_bias, keys, bool(sliding_window_cache))
-    bias = restrict(attention_bias, allowed)
-    if head_sink is not None or smooth_softmax == 1:
-        k, v, bias = _with_sink(
-            k, v, bias, core.constant(0, dtypes.FLOAT32) if head_sink is None else head_sink
+    else:  # Only the run can tell a buffer from a cache that grows, and only the latter is worth a copy.
+        keys, values = (presumed_buffer(past, new, step) for past, new in pairs)
+        room, grown = past_key.shape[2], ((keys.visible, k), (values.visible, v))
+        (output,) = core.cond(
+            core.reduce_max(after) <= room,
+            lambda: [attend_to(keys, values)[0].output],
+            lambda: [attend_to(*(full_cache(*pair, step, room + k.shape[2]) for pair in grown))[0].output],
         )
-    y = attend(q, k, v, bias, scale=scale or None, softcap=softcap)
+        return [merge_heads(output), keys.present, values.present]
 
+    y, allowed = attend_to(keys, values)
     results = [merge_heads(y.output), keys.present, values.present]
     if qk_output:
-        stage = (y.biased if qk_output == 1 else y.probabilities)[..., : key_at.shape[3]]
-        results.append(core.where(allowed, stage, 0)[..., : core.read_size(total)])
+        stage = (y.biased if qk_output == 1 else y.probabilities)[..., : allowed.shape[3]]
+        results.append(core.where(allowed, stage, 0)[..., :score_count])
     return results

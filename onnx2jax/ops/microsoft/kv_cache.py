@@ -30,20 +30,33 @@ class Cache:
     present: Value
 
 
-def present_length(total: Value, past: Size, new: Size) -> Size:
+def present_length(total: Value, step: Step, past: Size, new: Size, bias: Value | None) -> Size | None:
     """max(total, past): a cache grows unless it is a buffer with room to spare.
 
-    When a transformation hides `total`, the past is taken to be such a buffer if the step could fit.
+    When a transformation hides `total`, the step's other operands may tell. It is None if nothing does.
     """
     if total.data is not None:
         return core.max_size(core.read_size(total), past)
     try:
         length = core.try_read(core.maximum(total, past))
+        if length is not None:
+            return int(length.item())
+        longest = core.try_read(core.maximum(core.reduce_max(step.after), past))
     except Undecided:
         return core.unknown_size()
-    if length is not None:
-        return int(length.item())
-    return past if new <= past else past + new
+    if longest is not None:
+        return core.min_size(core.max_size(int(longest.item()), new), past + new)
+    widths = [*_counted_widths(total), *(() if bias is None else bias.shape[-1:])]
+    return past + new if new == 0 or past + new in widths or new > past else None
+
+
+def _counted_widths(total: Value) -> list[Size]:
+    """The widths of the masks whose ones `total` counts."""
+    return [
+        node.inputs[0].shape[-1]
+        for node in core.ancestors([total])
+        if isinstance(node.op, core.Reduce) and node.op.name == "sum" and node.inputs[0].rank
+    ]
 
 
 def _in_use(past: Value, count: Value, length: Size) -> Value:
@@ -68,6 +81,13 @@ def full_cache(past: Value, new: Value, step: Step, length: Size) -> Cache:
         kept = core.where(fits, _in_use(past, step.before, length), nan)
         present = _write(kept, new, step.before, step.written)
     return Cache(present, core.full(step.before.shape, 0, step.before.dtype), present)
+
+
+def presumed_buffer(past: Value, new: Value, step: Step) -> Cache:
+    """A cache that keeps its size. An entry that outgrows it shows the tokens that fit, and is NaN next."""
+    visible = _write(_in_use(past, step.before, past.shape[2]), new, step.before, step.written)
+    present = core.where(step.after <= past.shape[2], visible, nan)
+    return Cache(visible, core.full(step.before.shape, 0, step.before.dtype), present)
 
 
 def sliding_cache(past: Value, new: Value, step: Step, window: int) -> Cache:

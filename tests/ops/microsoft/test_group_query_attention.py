@@ -112,13 +112,69 @@ def test_a_cache_grows_under_jit_when_the_total_is_a_masks_width():
         assert_close(got, want[1])
 
 
-def test_a_buffer_jits_with_a_traced_total_and_overflows_to_nan():
-    inputs = step([6, 3], 1, 6)
-    model = build(node(inputs), inputs, outputs=OUTPUTS)
-    jitted = jax.jit(onnx2jax.load(model))
-    for got, want in zip(jitted(**inputs), onnxruntime(model, inputs), strict=True):
+def assert_jits(body, inputs, **concrete):
+    """All outputs are ONNX Runtime's when `inputs` are traced."""
+    proto = build(body, inputs | concrete, outputs=OUTPUTS)
+    model = onnx2jax.load(proto)
+    results = jax.jit(lambda traced: model(**traced, **concrete))(inputs)
+    for got, want in zip(results, onnxruntime(proto, inputs | concrete), strict=True):
         assert_close(got, want)
-    y, _, _ = jitted(**step([7, 3], 1, 6))
+
+
+@pytest.mark.parametrize(
+    ("lengths", "queries", "past"),
+    [([6, 3], 1, 6), ([4, 2], 4, 9), ([4, 2], 4, 0), ([6], 4, 2)],
+    ids=["buffer", "prompt_in_buffer", "empty_past", "past_shorter_than_the_step"],
+)
+def test_a_traced_total(lengths, queries, past):
+    inputs = step(lengths, queries, past)
+    assert_jits(node(inputs), inputs)
+
+
+@pytest.mark.parametrize(("lengths", "queries", "past"), [([6, 3], 1, 5), ([6, 3], 1, 9), ([5], 4, 1)])
+def test_concrete_lengths_tell_whether_the_cache_grows(lengths, queries, past):
+    inputs = step(lengths, queries, past)
+    assert_jits(node(inputs), inputs, seqlens=inputs.pop("seqlens"))
+
+
+def test_a_bias_tells_that_the_cache_grows():
+    inputs = step([6], 2, 4) | {"bias": normal(1, 4, 2, 6)}
+    assert_jits(node(inputs), inputs)
+
+
+@pytest.mark.parametrize("width", [5, 6], ids=["buffer", "growing"])
+def test_a_mask_that_is_counted_tells_whether_the_cache_grows(width):
+    inputs = step([width], 1, 5)
+    body = "total = ReduceSum<keepdims=0>(mask) " + node(inputs)
+    inputs["mask"] = np.ones((1, inputs.pop("total")), np.int32)
+    assert_jits(body, inputs)
+
+
+@pytest.mark.parametrize("attributes", ["do_rotary=1", "local_window_size=2 smooth_softmax=1"])
+@pytest.mark.parametrize(("lengths", "queries", "past"), [([7, 3], 1, 6), ([7], 3, 4)])
+def test_unforeseen_growth_attends_rightly_and_marks_the_present(lengths, queries, past, attributes):
+    inputs = step(lengths, queries, past) | TABLES
+    proto = build(node(inputs, attributes), inputs, outputs=OUTPUTS)
+    model, (want, *presents) = onnx2jax.load(proto), onnxruntime(proto, inputs)
+    y, *caches = jax.jit(model)(**inputs)
+    assert_close(y, want)
+    for cache, present in zip(caches, presents, strict=True):
+        assert np.isnan(cache[0]).all()
+        assert_close(cache[1:], present[1:, :, :past])
+
+
+@pytest.mark.parametrize("past", [5, 9])
+def test_gradients_with_a_traced_total(past):
+    inputs = step([6, 3], 1, past)
+    model = onnx2jax.load(build(node(inputs), inputs, outputs=OUTPUTS))
+    counts = {name: inputs.pop(name) for name in ("seqlens", "total")}
+    gradient = jax.grad(lambda floats, counts: (model(**floats, **counts)[0] ** 2).sum())
+    jax.tree.map(assert_close, jax.jit(gradient)(inputs, counts), gradient(inputs, counts))
+
+
+def test_lengths_beyond_the_past_and_the_step_give_nan():
+    inputs = step([8, 3], 1, 6)
+    y, _, _ = jax.jit(onnx2jax.load(build(node(inputs), inputs, outputs=OUTPUTS)))(**inputs)
     assert np.isnan(y).all((1, 2)).tolist() == [True, False]
 
 
