@@ -38,7 +38,7 @@ class Converter:
         self._functions = functions_to_inline(model, set(opaque))
         self._taken: set[str] = set()
         self._nodes = 0
-        self._tensors = TensorReader(None)
+        self._tensors = TensorReader()
         scope = _Scope(ChainMap(), opsets_of(model.opset_import) or {"": 1}, {})
         self.graph = self._graph(model.graph, scope)
         own = [
@@ -89,14 +89,17 @@ class Converter:
         attributes = _bound_attributes(proto, scope)
         if self._functions and (function := self._functions.get(function_key(proto))):
             return self._inline(function, name, inputs, outputs, attributes, scope)
+        if domain in NEWEST_OPSETS:
+            attributes = {key: bound for key, bound in attributes.items() if not _is_note(key)}
         if op_type == "Constant" and not domain and len(attributes) == 1 and outputs and outputs[0]:
             ((value, _),) = attributes.values()
             if (marker := marker_of(value.t)) is not None:
                 self.weights[outputs[0]] = marker
                 return []
-        if domain in NEWEST_OPSETS and domain not in scope.opsets and domain != "com.microsoft":
-            raise InvalidModelError(f'node "{name}" ({op_type}) needs an opset of {domain or "ai.onnx"}')
-        check_opset(domain, opset := scope.opsets.get(domain, 1))
+        if not domain and domain not in scope.opsets:
+            raise InvalidModelError(f'node "{name}" ({op_type}) needs an opset of ai.onnx')
+        # Another domain that the file does not import is taken at its newest, as in ONNX Runtime.
+        check_opset(domain, opset := scope.opsets.get(domain, NEWEST_OPSETS.get(domain, 1)))
         protos = [attribute for attribute, _ in attributes.values()]
         values: dict[str, object] = {}
         node = OnnxNode(name, domain, op_type, opset, inputs, outputs, values, self._count(1), protos)
@@ -134,7 +137,7 @@ class Converter:
         if any(inputs[len(function.input) :]) or any(outputs[len(function.output) :]):
             raise InvalidModelError(f'node "{name}" has more inputs or outputs than function {function.name}')
         defaults = {a.name: (a, caller) for a in function.attribute_proto}
-        if unknown := attributes.keys() - defaults.keys() - set(function.attribute):
+        if unknown := {key for key in attributes if not _is_note(key)} - {*defaults, *function.attribute}:
             raise InvalidModelError(
                 f'node "{name}": function {function.name} has no attribute "{min(unknown)}"'
             )
@@ -176,6 +179,11 @@ class Converter:
             case AttributeProto.TYPE_PROTO:
                 return declared("", attribute.tp).dtype
         raise InvalidModelError(f'attribute "{attribute.name}" has no type, or one that no operator takes')
+
+
+def _is_note(attribute: str) -> bool:
+    """ONNX leaves such names to tools, for their own remarks on a node."""
+    return attribute.startswith("__")
 
 
 def _look_up(name: str, scope: _Scope, role: str) -> str:

@@ -2,6 +2,7 @@
 
 import mmap
 import weakref
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -30,20 +31,25 @@ def unmapped(array: Array) -> Array:
 
 
 class ExternalData:
-    """Of the model at `path`, which is None for a source with no folder."""
+    """Of a model whose locations are relative to one of `folders`. A source such as bytes has none."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._path = path
+    def __init__(self, folders: Sequence[Path]) -> None:
+        self._folders = [folder.resolve() for folder in folders]
         self._files: dict[str, Path] = {}
         self._mappings: dict[Path, mmap.mmap] = {}
+
+    def file_of(self, tensor: TensorProto) -> Path:
+        """With all links resolved."""
+        location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
+        if location not in self._files:
+            self._files[location] = self._locate(location, tensor.name)
+        return self._files[location]
 
     def bytes_of(self, tensor: TensorProto, count: int) -> Array:
         """Memory-mapped, so that a tensor is read only as it is copied to its device."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
-        if location not in self._files:
-            self._files[location] = self._locate(location, tensor.name)
-        file = self._files[location]
+        file = self.file_of(tensor)
         if offset < 0 or int(entries.get("length") or 0) not in (0, count):
             raise InvalidModelError(f'tensor "{tensor.name}" has a wrong offset or length in "{location}"')
         if offset + count > (size := file.stat().st_size):
@@ -66,24 +72,29 @@ class ExternalData:
         return self._mappings.get(file)
 
     def _locate(self, location: str, name: str) -> Path:
-        """A file must resolve inside the model's folder, or that of the model's link target.
-
-        The second is for the Hugging Face cache, where both are links into a folder of blobs.
-        """
+        """A file must resolve inside the model's folders, or among the blobs of the cache that holds it."""
         subject = f'tensor "{name}" is stored in "{location}"'
-        if self._path is None:
+        if not (folders := self._folders):
             raise InvalidModelError(f"{subject}, but this source has no folder. Load the model by its path")
-        folders = (self._path.parent.resolve(), self._path.resolve().parent)
         escapes = InvalidModelError(f"{subject}, outside the model's folder. Put it beside the model")
         if Path(location).is_absolute() or ".." in Path(location).parts:
             raise escapes
         for folder in folders:
             if (folder / location).is_file():
                 file = (folder / location).resolve()
-                if not any(file.is_relative_to(allowed) for allowed in folders):
+                if not any(file.is_relative_to(allowed) for allowed in (*folders, *_blob_stores(folder))):
                     raise escapes
                 with file.open("rb") as opened:
                     if opened.read(len(LFS_POINTER)) == LFS_POINTER:
                         raise InvalidModelError(f"{subject}, which is a Git LFS pointer. Run `git lfs pull`")
                 return file
         raise InvalidModelError(f'{subject}, which is missing from "{folders[0]}". Copy or download it too')
+
+
+def _blob_stores(folder: Path) -> list[Path]:
+    """Where a snapshot's links lead in the Hugging Face cache: its repository's blobs, and those shared.
+
+    They are not resolved, or a link named "blobs" would open up any folder.
+    """
+    repositories = [parent.parent for parent in folder.parents if parent.name == "snapshots"]
+    return [owner / "blobs" for repository in repositories for owner in (repository, repository.parent)]

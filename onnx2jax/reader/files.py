@@ -44,22 +44,22 @@ _FORMATS = {
 _COMMENTS = re.compile(rb"(\s*#.*)*+")
 
 
-def parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
-    """A proto that is ours to change, and the file it came from, if any."""
+def parse(source: Source) -> tuple[onnx.ModelProto, list[Path]]:
+    """A proto that is ours to change, and the folders in which to look for its external data."""
     if isinstance(source, onnx.ModelProto):
         copy = onnx.ModelProto()
         copy.CopyFrom(source)
-        return _checked(copy, "the ModelProto"), None
+        return _checked(copy, "the ModelProto"), []
     if isinstance(source, bytes | bytearray | memoryview):
-        return _from_bytes(bytes(source), "the data", ""), None
+        return _from_bytes(bytes(source), "the data", ""), []
     if isinstance(source, str | os.PathLike):
         path = Path(os.path.abspath(os.path.expanduser(source)))
-        return _from_bytes(_read(path), f'"{os.fspath(source)}"', path.suffix), path
+        return _from_bytes(_read(path), f'"{os.fspath(source)}"', path.suffix), _folders_of(path)
     if "onnx_ir" in sys.modules:  # slow to import, and whoever holds one of its models has done so
         import onnx_ir
 
         if isinstance(source, onnx_ir.Model):
-            return _checked(onnx_ir.to_proto(source), "the model"), None
+            return _checked(onnx_ir.to_proto(source), "the model"), _base_folders(source)
     if isinstance(source, io.TextIOBase):
         raise InvalidModelError('the file is open as text. Open it with mode "rb", or pass its path')
     read = getattr(source, "read", None)
@@ -75,8 +75,28 @@ def parse(source: Source) -> tuple[onnx.ModelProto, Path | None]:
     if not isinstance(content, bytes):
         raise InvalidModelError('the file does not give bytes. Open it with mode "rb", or pass its path')
     if isinstance(name, str) and os.path.isfile(name):
-        return _from_bytes(content, f'"{name}"', Path(name).suffix), Path(os.path.abspath(name))
-    return _from_bytes(content, "the file", ""), None
+        return _from_bytes(content, f'"{name}"', Path(name).suffix), _folders_of(Path(name))
+    return _from_bytes(content, "the file", ""), []
+
+
+def _folders_of(path: Path) -> list[Path]:
+    """The file's own and, if it is a link, its target's."""
+    return [path.parent, path.resolve().parent]
+
+
+def _base_folders(model: "onnx_ir.Model") -> list[Path]:
+    """The folder that onnx_ir has noted in each external tensor, and that the model's proto lacks."""
+    import onnx_ir
+
+    tensors: list[object] = [x.const_value for graph in model.graphs() for x in graph.initializers.values()]
+    tensors += [a.value for node in model.graph.all_nodes() for a in node.attributes.values()]
+    folders = sorted({Path(x.base_dir).resolve() for x in tensors if isinstance(x, onnx_ir.ExternalTensor)})
+    if len(folders) > 1:
+        raise InvalidModelError(
+            f'the model has external data in both "{folders[0]}" and "{folders[1]}". '
+            "Read it in first, with onnx_ir.external_data.load_to_model"
+        )
+    return folders
 
 
 class MissingModelError(InvalidModelError, FileNotFoundError):

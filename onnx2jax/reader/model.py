@@ -37,8 +37,8 @@ class OnnxModel:
 
 def read_model(source: Source, opaque: Iterable[tuple[str, str]] = ()) -> tuple[OnnxModel, dict[str, Array]]:
     """The model and its weights. Calls of the functions named in `opaque` are not inlined."""
-    proto, path = parse(source)
-    arrays = detach_weights(proto, TensorReader(path))
+    proto, folders = parse(source)
+    arrays = detach_weights(proto, TensorReader(folders))
     try:
         # Protobuf frees nothing of a message until all of it goes, so the graph is made from a copy.
         skeleton = proto.SerializeToString(deterministic=True)

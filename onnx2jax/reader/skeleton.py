@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 
-from onnx2jax.core.dtypes import Array
+from onnx2jax.core.dtypes import STRING, Array
 from onnx2jax.reader.limits import check_nesting
 from onnx2jax.reader.tensors import TensorReader
 
@@ -43,12 +43,16 @@ def holders(model: ModelProto) -> Iterator[Holder]:
                 queue.append(Holder(graph.node, graph, holder.prefix, holder.depth + 1))
 
 
-def marked_tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+def dense_tensors(model: ModelProto) -> Iterator[TensorProto]:
     for holder in holders(model):
         values = (a.t for a in holder.attributes if a.HasField("t"))
-        for tensor in (*(holder.graph.initializer if holder.graph else ()), *values):
-            if (name := marker_of(tensor)) is not None:
-                yield name, tensor
+        yield from (*(holder.graph.initializer if holder.graph else ()), *values)
+
+
+def marked_tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
+    for tensor in dense_tensors(model):
+        if (name := marker_of(tensor)) is not None:
+            yield name, tensor
 
 
 def marker_of(tensor: TensorProto) -> str | None:
@@ -75,8 +79,8 @@ def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
 
     for holder in holders(model):
         if graph := holder.graph:
-            for tensor in graph.initializer:
-                detach(reader.dense(tensor), tensor, holder.prefix + text_of(tensor.name))
+            for tensor, value in _read_initializers(graph, reader):
+                detach(value, tensor, holder.prefix + text_of(tensor.name))
             for sparse in graph.sparse_initializer:
                 name = text_of(sparse.values.name)
                 detach(reader.sparse(sparse), graph.initializer.add(name=name), holder.prefix + name)
@@ -93,6 +97,28 @@ def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
         for attribute in holder.defaults:
             _make_inline(attribute, reader)
     return arrays
+
+
+def _read_initializers(graph: GraphProto, reader: TensorReader) -> list[tuple[TensorProto, Array]]:
+    """An initializer that only repeats an earlier one, in name and value, is removed from `graph`."""
+    arrays, repeats, latest = [], [], dict[str, Array]()
+    for index, tensor in enumerate(graph.initializer):
+        array = reader.dense(tensor)
+        if tensor.name in latest and _is_same(latest[tensor.name], array):
+            repeats.append(index)
+        else:
+            latest[tensor.name] = array
+            arrays.append(array)
+    for index in reversed(repeats):
+        del graph.initializer[index]
+    return list(zip(graph.initializer, arrays, strict=True))
+
+
+def _is_same(a: Array, b: Array) -> bool:
+    """Numbers are compared by their bits, so that NaN is the same as NaN."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape):
+        return False
+    return np.array_equal(a, b) if a.dtype == STRING else a.tobytes() == b.tobytes()
 
 
 def _make_inline(attribute: AttributeProto, reader: TensorReader) -> None:

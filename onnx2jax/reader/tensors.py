@@ -1,6 +1,7 @@
 """Tensors of a file as NumPy arrays, whether inline, sparse or external."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -14,10 +15,10 @@ from onnx2jax.reader.limits import MAX_SPARSE_BYTES, check_limit, check_rank
 
 
 class TensorReader:
-    """Reads the tensors of the model at `path`, which is None for a source with no folder."""
+    """Reads the tensors of a model whose external data, if it may have any, is in one of `folders`."""
 
-    def __init__(self, path: Path | None) -> None:
-        self._external = ExternalData(path)
+    def __init__(self, folders: Sequence[Path] = ()) -> None:
+        self._external = ExternalData(folders)
         self._sparse_bytes = 0
 
     def dense(self, tensor: TensorProto) -> Array:

@@ -27,3 +27,17 @@ def lookup(body="rows = Gather(table, ids) y = Relu(rows)", **options):
 
 def assert_looks_up(source):
     np.testing.assert_array_equal(onnx2jax.load(source)(IDS), TABLE[IDS])
+
+
+def in_hub_cache(path, hub, shared):
+    """Moves a model and its one data file into a Hugging Face cache. The `shared` ones are two links away."""
+    snapshot, blobs = hub / "models--a--b/snapshots/main/onnx", hub / "models--a--b/blobs"
+    for file, digest in zip(sorted(path.parent.iterdir()), ["1a2b", "3c4d"], strict=True):
+        store = hub / "blobs" / digest[:2] if file.name in shared else blobs
+        for folder in (snapshot, blobs, store):
+            folder.mkdir(parents=True, exist_ok=True)
+        file.rename(store / digest)
+        if store != blobs:
+            (blobs / digest).symlink_to(f"../../blobs/{digest[:2]}/{digest}")
+        (snapshot / file.name).symlink_to(f"../../../blobs/{digest}")
+    return snapshot / path.name

@@ -163,3 +163,42 @@ def test_a_file_cannot_write_the_readers_own_markers():
     forged.external_data.add(key="onnx2jax.weight", value="ghost")
     model.functions[0].attribute_proto.append(helper.make_attribute("k", forged))
     assert onnx2jax.load(model)() == 3
+
+
+@pytest.mark.parametrize("is_input", [False, True])
+@pytest.mark.parametrize("value", [np.float32([1, np.nan]), np.array(["some", "words"], object)])
+def test_an_initializer_listed_twice(value, is_input):
+    proto = build("y = Concat<axis=0>(w, v)", {"w": value} if is_input else {}, {"w": value})
+    proto.graph.initializer.extend(numpy_helper.from_array(*x) for x in [(value, "w"), (value[:1], "v")])
+    np.testing.assert_array_equal(onnx2jax.load(proto)(), value[[0, 1, 0]])
+
+
+@pytest.mark.parametrize("other", [np.float32([0, 1]), np.float32([[0, 0]]), np.int32([0, 0])])
+def test_an_initializer_with_two_values(other):
+    proto = build("y = Neg(w)", {}, {"w": np.float32([0, 0])})
+    proto.graph.initializer.append(numpy_helper.from_array(other, "w"))
+    with pytest.raises(onnx2jax.InvalidModelError, match='"w" is defined twice'):
+        onnx2jax.load(proto)
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "Scaler<offset=[1.0], scale=[2.0]>",
+        "LabelEncoder<keys_floats=[3.0], values_floats=[4.0]>",
+        """TreeEnsembleRegressor<n_targets=1, nodes_treeids=[0], nodes_nodeids=[0], nodes_featureids=[0],
+            nodes_modes=["LEAF"], nodes_values=[0.0], nodes_truenodeids=[0], nodes_falsenodeids=[0],
+            target_treeids=[0], target_nodeids=[0], target_ids=[0], target_weights=[4.0]>""",
+    ],
+)
+def test_ai_onnx_ml_need_not_be_imported(node):
+    model = onnx2jax.load(parsed(f"g (float[1, 1] x) => (y) {{ y = ai.onnx.ml.{node}(x) }}"))
+    assert model(np.float32([[3]])).tolist() == [[4]]
+
+
+def test_attributes_that_are_notes_of_tools():
+    body = """k = Constant<value_floats=[1.0, 2.0], __a=1>() g = com.microsoft.Gelu<__b="c">(x)
+        s = Add<__d=[1.0]>(g, k) y = acme.Leak<__e=1, __slope=0.5>(s)"""
+    leak = function("Leak <__slope> (x) => (y) { n = Neg(x) y = LeakyRelu<alpha: float = @__slope>(n) }")
+    model = onnx2jax.load(parsed(f"g (float[2] x) => (y) {{ {body} }} {leak}"))
+    assert model(np.float32([0, 0])).tolist() == [-0.5, -1]

@@ -5,6 +5,7 @@ from contextlib import chdir
 import ml_dtypes
 import numpy as np
 import onnx
+import onnx_ir
 import pytest
 
 import onnx2jax
@@ -12,7 +13,7 @@ from onnx2jax import InvalidModelError
 from onnx2jax.reader import read_model
 from onnx2jax.reader.external import MAX_MAPPED_FILES
 from tests.models import build, f32
-from tests.reader.samples import IDS, TABLE, assert_looks_up, lookup, parsed
+from tests.reader.samples import IDS, TABLE, assert_looks_up, in_hub_cache, lookup, parsed
 
 
 def save_apart(model, folder, **options):
@@ -90,8 +91,9 @@ def test_constants_in_branches(tmp_path):
     model = parsed("g (bool c) => (y) {}")
     branches = {"then_branch": branch([1, 2]), "else_branch": branch([3])}
     model.graph.node.append(onnx.helper.make_node("If", ["c"], ["y"], **branches))
-    loaded = onnx2jax.load(save_apart(model, tmp_path))
-    assert (loaded(True).tolist(), loaded(False).tolist()) == ([1, 2], [3])
+    path = save_apart(model, tmp_path)
+    for loaded in map(onnx2jax.load, (path, onnx_ir.load(path))):
+        assert (loaded(True).tolist(), loaded(False).tolist()) == ([1, 2], [3])
 
 
 def test_the_links_of_the_hugging_face_cache(tmp_path):
@@ -101,6 +103,43 @@ def test_the_links_of_the_hugging_face_cache(tmp_path):
         (blobs / name).rename(blobs / digest)
         (snapshot / name).symlink_to(f"../../../blobs/{digest}")
     assert_looks_up(snapshot / "model.onnx")
+
+
+@pytest.mark.parametrize("shared", [["model.onnx"], ["weights.bin"], ["model.onnx", "weights.bin"]])
+def test_blobs_that_repositories_share(tmp_path, shared):
+    path = in_hub_cache(save_apart(lookup(), tmp_path / "model"), tmp_path / "hub", shared)
+    assert_looks_up(path)
+    assert_looks_up(onnx_ir.load(path))
+
+
+@pytest.mark.parametrize("moved", ["blobs", "blobs/3c"])
+def test_blobs_that_lead_out_of_the_cache_are_refused(tmp_path, path, moved):
+    path = in_hub_cache(path, tmp_path / "hub", ["weights.bin"])
+    (tmp_path / "hub" / moved).rename(tmp_path / "elsewhere")
+    (tmp_path / "hub" / moved).symlink_to(tmp_path / "elsewhere")
+    with pytest.raises(InvalidModelError, match="outside the model's folder"):
+        onnx2jax.load(path)
+
+
+def test_an_onnx_ir_model_knows_its_folder(path):
+    model = onnx_ir.load(path)
+    assert_looks_up(model)
+    assert isinstance(model.graph.initializers["table"].const_value, onnx_ir.ExternalTensor)
+    with chdir(path.parent):
+        assert_looks_up(onnx_ir.load("model.onnx"))
+
+
+def test_an_onnx_ir_model_with_data_in_two_folders(tmp_path):
+    first, second = (
+        onnx_ir.load(
+            save_apart(build("y = Sub(a, b)", {}, {"a": f32([k]), "b": f32([k])}), tmp_path / f"{k}")
+        )
+        for k in (5, 2)
+    )
+    first.graph.initializers["b"].const_value = second.graph.initializers["b"].const_value
+    with pytest.raises(InvalidModelError, match="load_to_model"):
+        onnx2jax.load(first)
+    assert onnx2jax.load(onnx_ir.external_data.load_to_model(first))().tolist() == [3]
 
 
 def test_a_link_to_the_model_alone_or_to_its_folder(tmp_path, path):
