@@ -3,6 +3,7 @@
 It promises results of the declared types, so its calls run with JAX's 64-bit types on.
 """
 
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -37,6 +38,14 @@ def _by_name(names: Sequence[str], inputs: object) -> dict[str, object]:
     return dict(zip(names, values, strict=True))
 
 
+def _known_to(function: Callable[..., object], keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """The standard interface hands every backend the same keywords, and has each ignore the others'."""
+    if not keywords:
+        return {}
+    parameters = inspect.signature(function).parameters.values()
+    return {p.name: keywords[p.name] for p in parameters if p.kind == p.KEYWORD_ONLY and p.name in keywords}
+
+
 def _to_numpy(value: object) -> object:
     if isinstance(value, list):
         return [_to_numpy(item) for item in value]
@@ -56,11 +65,11 @@ class BackendRep(base.BackendRep):
         """The outputs, in a tuple that names index too.
 
         `inputs` is a list in the model's order, a dict by name, or a lone array.
-        Keywords go to `Model.run`.
+        The keywords of `Model.run` go to it, and others are ignored.
         """
         feeds = _by_name([spec.name for spec in self.model.inputs], inputs)
         with jax.enable_x64(True), jax.default_device(self.device):
-            results = self.model.run(feeds, **kwargs)
+            results = self.model.run(feeds, **_known_to(Model.run, kwargs))
             return self._outputs(*(_to_numpy(results[spec.name]) for spec in self.model.outputs))
 
 
@@ -70,12 +79,12 @@ def supports_device(device: str) -> bool:
 
 
 def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> BackendRep:
-    """Load a model for repeated runs. Keywords go to `onnx2jax.load`."""
+    """Load a model for repeated runs. The keywords of `onnx2jax.load` go to it, and others are ignored."""
     found = _find_device(device)
     if found is None:
         raise UnsupportedError(f'JAX has no device "{device}"; it has {jax.local_devices()}')
     with jax.enable_x64(True), jax.default_device(found):
-        return BackendRep(load(model, **options), found)
+        return BackendRep(load(model, **_known_to(load, options)), found)
 
 
 def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> bool:
@@ -91,7 +100,7 @@ def run_model(
     model: onnx.ModelProto, inputs: object, device: str = "CPU", **options: Any
 ) -> tuple[object, ...]:
     """`prepare`, then one run."""
-    return prepare(model, device, **options).run(inputs)
+    return prepare(model, device, **options).run(inputs, **options)
 
 
 def _declare(name: str, value: object) -> onnx.ValueInfoProto:

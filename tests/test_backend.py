@@ -130,6 +130,13 @@ def test_keywords_reach_load_and_run():
     assert first != second
 
 
+def test_unknown_keywords_are_ignored():
+    model, key = build("y = RandomUniformLike(x)", {"x": f32([0])}), jax.random.key(1)
+    (want,) = backend.prepare(model, strict=False, source="x").run(f32([0]), rng_key=key, verbose=True)
+    assert backend.run_model(model, f32([0]), strict=False, rng_key=key)[0] == want
+    assert backend.is_compatible(model, strict=False)
+
+
 def test_the_number_of_inputs_is_checked():
     with pytest.raises(onnx2jax.InputError, match="got 2"):
         backend.run_model(build("y = Neg(x)", {"x": f32(1)}), [f32(1), f32(2)])
