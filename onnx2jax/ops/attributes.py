@@ -6,7 +6,12 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError
-from onnx2jax.core.dtypes import FLOAT32, INT64, STANDARD_FLOATS, STRING, Array, DType
+from onnx2jax.core.dtypes import FLOAT32, INT64, STANDARD_FLOATS, STRING, Array, DType, from_onnx
+
+
+def stash_dtype(stash_type: int) -> DType:
+    """Some exporters write 0, the code for no type, and mean the default."""
+    return from_onnx(stash_type) if stash_type else FLOAT32
 
 
 def as_float_type(name: str, dtype: DType) -> DType:

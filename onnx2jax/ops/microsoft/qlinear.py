@@ -10,6 +10,7 @@ from onnx2jax.ops.elementwise.activation import leaky_relu
 from onnx2jax.ops.operands import scalar
 from onnx2jax.ops.quantization.integer_products import qlinear_conv, requantize
 from onnx2jax.ops.quantization.quantize import centered, dequantize, quantize, saturated
+from onnx2jax.ops.reductions.reduce import distinct_axes
 from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
 from onnx2jax.ops.windows.conv import ConvAttributes
 from onnx2jax.ops.windows.geometry import spatial_shape
@@ -114,7 +115,7 @@ def qlinear_reduce_mean(
     x: Value, x_scale: Fixed, x_zero: Value | None, y_scale: Fixed, y_zero: Value | None = None,
     *, axes: Sequence[int], keepdims: int,
 ) -> Value:  # fmt: skip
-    axes = core.normalize_axes(axes or None, x.rank)
+    axes = distinct_axes(axes, x.rank)
     steps = centered(x, None if x_zero is None else scalar("the zero point", x_zero))
     total, count = core.reduce_sum(steps, axes, bool(keepdims)), core.product(x.shape[i] for i in axes)
     y_scale = y_scale * core.convert(core.constant(count), y_scale.dtype)

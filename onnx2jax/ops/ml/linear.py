@@ -16,8 +16,12 @@ def products(x: Value, vectors: Array) -> Value:
 
 
 def _affine(x: Value, coefficients: Sequence[float], intercepts: Sequence[float], targets: int) -> Value:
+    """Coefficients that are left once each target has one per feature are ignored, as in ONNX Runtime."""
     check_length("intercepts", intercepts, 0, targets)
-    y = products(x, as_matrix("coefficients", coefficients, targets))
+    vectors, features = as_matrix("coefficients", coefficients, targets), x.shape[1]
+    if isinstance(features, int) and 0 < features < vectors.shape[1]:
+        vectors = as_matrix("coefficients", coefficients[: targets * features], targets)
+    y = products(x, vectors)
     return y + core.constant(intercepts, y.dtype) if intercepts else y
 
 

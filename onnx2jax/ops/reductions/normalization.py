@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
-from onnx2jax.ops.reductions.reduce import guarded_sqrt
+from onnx2jax.ops.attributes import stash_dtype
+from onnx2jax.ops.reductions.reduce import distinct_axes, guarded_sqrt
 from onnx2jax.ops.registry import Fixed, operator
 
 # Dividing by the largest element, clipped to this and its reciprocal, keeps squares within float32.
@@ -13,7 +14,7 @@ _MAX_RESCALING = 2.0**100
 
 def _stashed(x: Value, stash_type: int) -> Value:
     """`x` in the type for its statistics. `stash_type` can raise the precision, but never lowers it."""
-    wants_double = dtypes.from_onnx(stash_type) == dtypes.FLOAT64
+    wants_double = stash_dtype(stash_type) == dtypes.FLOAT64
     return core.convert(x, dtypes.FLOAT64) if wants_double else core.widen(x)
 
 
@@ -59,7 +60,7 @@ def layer_normalization(
     y = core.convert(centred * inverse, scale.dtype) * core.broadcast_to(scale, x.shape)
     if bias is not None:
         y = y + core.broadcast_to(bias, x.shape)
-    stash = dtypes.from_onnx(stash_type)
+    stash = stash_dtype(stash_type)
     return y, core.convert(mean, stash), core.convert(inverse, stash)
 
 
@@ -215,7 +216,7 @@ def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
 
 @operator("MeanVarianceNormalization", since=9)
 def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
-    _, centred, variance = _moments(core.widen(x), axes or range(x.rank))
+    _, centred, variance = _moments(core.widen(x), distinct_axes(axes, x.rank))
     return core.convert(centred / (guarded_sqrt(variance) + epsilon), x.dtype)
 
 

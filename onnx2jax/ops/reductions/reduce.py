@@ -17,6 +17,11 @@ def guarded_sqrt(x: Value) -> Value:
     return core.where(is_zero, 0, core.sqrt(core.where(is_zero, 1, x)))
 
 
+def distinct_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    """A reduction's axes, of which none means all. One that is named twice counts once."""
+    return tuple(dict.fromkeys(core.normalize_axis(axis, rank) for axis in axes or range(rank)))
+
+
 def _as_float(x: Value) -> Value:
     return core.widen(x) if dtypes.is_float(x.dtype) else core.convert(x, dtypes.FLOAT64)
 
@@ -46,7 +51,7 @@ def _register_reduction(name: str, reducer: Reducer, axes_input_since: int = 18)
     def reduction(
         x: Value, axes: Ints | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0
     ) -> Value:
-        axes = core.normalize_axes(axes or (() if noop_with_empty_axes else None), x.rank)
+        axes = () if noop_with_empty_axes and not axes else distinct_axes(axes or (), x.rank)
         y = core.convert(reducer(x, axes), x.dtype)
         return core.unsqueeze(y, axes) if keepdims else y
 

@@ -4,8 +4,9 @@ import math
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Undecided, Value, dtypes
+from onnx2jax.ops.attributes import stash_dtype
 from onnx2jax.ops.operands import scalar, zero
-from onnx2jax.ops.registry import Count, Sizes, Static, operator
+from onnx2jax.ops.registry import MICROSOFT, Count, Sizes, Static, operator
 
 
 @operator("ConstantOfShape", since=9)
@@ -23,7 +24,7 @@ def arange(start: Static, limit: Static, delta: Static, *, stash_type: int = 1) 
     start, limit, delta = scalar("start", start), scalar("limit", limit), scalar("delta", delta)
     count = (_float_count if dtypes.is_float(dtype) else _integer_count)(start, limit, delta)
     if dtype in (dtypes.FLOAT16, dtypes.BFLOAT16):
-        start, delta = (core.convert(x, dtypes.from_onnx(stash_type)) for x in (start, delta))
+        start, delta = (core.convert(x, stash_dtype(stash_type)) for x in (start, delta))
     result = core.iota(count, start.dtype)
     if delta.data is None or delta.data != 1:
         result = result * delta
@@ -87,6 +88,7 @@ def eye_like(x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
 
 
 @operator("Trilu", since=14)
+@operator("Trilu", domain=MICROSOFT)
 def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     if x.rank < 2:
         raise ShapeError(f"the input is {x}, but must have rank 2 or more")

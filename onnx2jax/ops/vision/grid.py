@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
-from onnx2jax.ops.registry import Sizes, operator
+from onnx2jax.ops.registry import MICROSOFT, Sizes, operator
 from onnx2jax.ops.tensors.pad import reflected
 from onnx2jax.ops.vision.interpolation import Tap, neighbours, sample
 from onnx2jax.ops.windows.conv import add_bias
@@ -51,6 +51,7 @@ def grid_sample(
 
 
 @operator("GridSample", since=16)
+@operator("GridSample", domain=MICROSOFT)
 def grid_sample_16(
     x: Value, grid: Value, *, align_corners: int = 0, mode: str = "bilinear", padding_mode: str = "zeros"
 ) -> Value:

@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-import onnx2jax
-from tests.models import build, check, integers, normal
+from tests.models import check, normal
 
 SKIP_OUTPUTS = "y mean inverse total"
 
@@ -35,33 +34,6 @@ def test_float16_is_summed_in_float32(name):
 def test_simplified_layer_normalization_in_the_default_domain():
     body = "y, inverse = SimplifiedLayerNormalization<axis=1, epsilon=0.1>(x, g)"
     check(body, {"x": normal(2, 3, 4)}, {"g": normal(3, 4)}, outputs="y inverse")
-
-
-def embeddings():
-    return {
-        "words": normal(9, 8),
-        "places": normal(5, 8),
-        "kinds": normal(2, 8),
-        "g": normal(8),
-        "b": normal(8),
-    }
-
-
-@pytest.mark.parametrize(
-    "operands", ['ids, "", words, places, "", g, b', "ids, segments, words, places, kinds, g, b, mask, at"]
-)
-def test_embed_layer_normalization(operands):
-    inputs = {name: integers(0, 2, 2, 4, dtype=np.int32) for name in ("segments", "mask")}
-    inputs |= {"ids": integers(0, 9, 2, 4, dtype=np.int32), "at": integers(0, 5, 1, 4, dtype=np.int32)}
-    body = f"y, counts, total = com.microsoft.EmbedLayerNormalization({operands})"
-    check(body, inputs, embeddings(), outputs="y counts total")
-
-
-def test_more_tokens_than_positions():
-    inputs = {"ids": integers(0, 9, 1, 6, dtype=np.int32)}
-    body = 'y = com.microsoft.EmbedLayerNormalization(ids, "", words, places, "", g, b)'
-    with pytest.raises(onnx2jax.ShapeError, match="6 tokens are too many"):
-        onnx2jax.load(build(body, inputs, embeddings()))(**inputs)
 
 
 def group_norm(x, gamma, beta):

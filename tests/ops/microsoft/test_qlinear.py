@@ -57,13 +57,14 @@ def test_softmax(opset):
     check(body, {"x": integers(0, 256, 2, 3, 4, dtype=np.uint8)}, constants)
 
 
-def test_reduce_mean():
+@pytest.mark.parametrize("axes", [[-1], [2, -1]])
+def test_reduce_mean(axes):
     x, constants = {"x": integers(0, 256, 2, 3, 4, dtype=np.uint8)}, parameters(np.uint8)
     plain = (
         "r = DequantizeLinear(x, sx, zx) m = ReduceMean<keepdims=0>(r, axes) y = QuantizeLinear(m, sy, zy)"
     )
     (want,) = reference(build(plain, x, constants | {"axes": [-1]}), x)
-    body = "y = com.microsoft.QLinearReduceMean<axes=[-1], keepdims=0>(x, sx, zx, sy, zy)"
+    body = f"y = com.microsoft.QLinearReduceMean<axes={axes}, keepdims=0>(x, sx, zx, sy, zy)"
     check(body, x, constants, want=want)
 
 

@@ -40,3 +40,10 @@ def test_gradient():
 def test_the_wrong_number_of_features():
     with pytest.raises(onnx2jax.ShapeError, match="4 is not 3"):
         load_node(node("LinearRegressor", coefficients=floats(3)), normal(2, 4), symbolic=False)
+
+
+@pytest.mark.parametrize(("count", "scores"), [(6, 2), (5, 1)])
+def test_spare_coefficients_are_ignored(count, scores):
+    weights = {"coefficients": floats(count), "intercepts": floats(scores)}
+    check_node(node("LinearClassifier", outputs="label y", classlabels_ints=[5, 7], **weights), normal(9, 2))
+    check_node(node("LinearRegressor", targets=scores, **weights), normal(9, 2))

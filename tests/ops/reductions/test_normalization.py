@@ -128,3 +128,24 @@ def test_lrn_window_leans_forward(size):
 def test_parameters_that_do_not_fit(call, message):
     with pytest.raises(onnx2jax.ShapeError, match=message):
         onnx2jax.load(build(f"y = {call}", {"x": normal(2, 4, 1)}, {"s": normal(2)}, symbolic=False))
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "y, mean, inverse = LayerNormalization<stash_type={}>(x, s)",
+        "y, inverse = SimplifiedLayerNormalization<stash_type={}>(x, s)",
+        "y = RMSNormalization<stash_type={}>(x, s)",
+        "y = GroupNormalization<num_groups=2, stash_type={}>(x, s, s)",
+    ],
+)
+def test_a_stash_type_of_0_is_the_default(node):
+    inputs = {"x": normal(2, 4, 4), "s": normal(4)}
+    options = {"opset": 23, "outputs": node.partition(" =")[0].replace(",", "")}
+    want = onnx2jax.load(build(node.format(1), inputs, **options)).run(inputs)
+    check(node.format(0), inputs, want=tuple(want.values()), **options)
+
+
+def test_mean_variance_normalization_names_an_axis_twice():
+    x = f32([[1, 3], [8, 2]])
+    check("y = MeanVarianceNormalization<axes=[1, -1]>(x)", {"x": x}, want=f32([[-1, 1], [1, -1]]))

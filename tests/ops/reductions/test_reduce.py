@@ -125,3 +125,8 @@ def test_top_k_of_too_few():
 
 def test_mean_of_no_integers():
     check("y = ReduceMean<axes=[0, 2]>(x)", {"x": integers(0, 9, 3, 4, 0)}, opset=13)
+
+
+def test_an_axis_named_twice_counts_once():
+    check_every_reduction("(x, axes)", abs(normal(2, 3, 4)), constants={"axes": [2, 0, -1]})
+    check_every_reduction("<axes=[1, 1], keepdims=0>(x)", abs(normal(2, 3, 4)), opset=11)

@@ -79,3 +79,8 @@ def test_one_hot_9_ignores_negative_indices():
 def test_one_hot_deeper_than_the_index_type():
     constants = {"depth": 300, "values": f32([0, 1])}
     check("y = OneHot(i, depth, values)", {"i": np.int8([-1, 5])}, constants, want=np.eye(300)[[-1, 5]])
+
+
+@pytest.mark.parametrize("call", ["(x)", "<upper=0>(x, k)"])
+def test_the_trilu_of_com_microsoft(call):
+    check(f"y = com.microsoft.Trilu{call}", {"x": normal(2, 3, 4), "k": np.array(-1)}, opset=12)

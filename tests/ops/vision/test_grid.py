@@ -47,3 +47,12 @@ def test_deform_conv_without_offsets_is_conv_in_three_dimensions():
     (want,) = reference(build("y = Conv(x, w)", inputs, constants), inputs)
     offsets = np.zeros((1, 12, 2, 3, 3), np.float32)
     check("y = DeformConv(x, w, o)", inputs | {"o": offsets}, constants, want=want)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    ['mode="bilinear"', 'mode="nearest", padding_mode="border"', 'mode="bicubic", align_corners=1'],
+)
+def test_the_grid_sample_of_com_microsoft(attributes):
+    inputs = {"x": normal(2, 3, 4, 5), "grid": normal(2, 3, 2, 2)}
+    check(f"y = com.microsoft.GridSample<{attributes}>(x, grid)", inputs, opset=12)
