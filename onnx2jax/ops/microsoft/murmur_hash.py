@@ -23,7 +23,8 @@ def _shifted_right(x: _Words, bits: int) -> _Words:
 
 
 def _rotated_left(x: _Words, bits: int) -> _Words:
-    return x * (1 << bits) | _shifted_right(x, 32 - bits)
+    rotated: _Words = x * (1 << bits) | _shifted_right(x, 32 - bits)
+    return rotated
 
 
 def _hash(state: _Words, words: Iterable[_Words], length: int) -> _Words:
