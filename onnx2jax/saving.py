@@ -27,7 +27,7 @@ def save_model(skeleton: bytes, weights: Mapping[str, Tensor], destination: str 
 
     The model file is replaced last, in one step, and only then is the old model's data removed.
     """
-    path = Path(destination).expanduser()
+    path = _checked_path(destination)
     model = onnx.ModelProto.FromString(skeleton)
     tensors = list(marked_tensors(model))
     for name, tensor in tensors:
@@ -62,6 +62,18 @@ def save_model(skeleton: bytes, weights: Mapping[str, Tensor], destination: str 
 
 class SaveError(InputError, OSError):
     """Also an OSError, which is what callers of a writer expect to catch."""
+
+
+def _checked_path(destination: object) -> Path:
+    text = os.fspath(destination) if isinstance(destination, os.PathLike) else destination
+    if not isinstance(text, str):
+        raise InputError(f"save takes the path of a file, not {type(destination).__name__}")
+    path = Path(os.path.expanduser(text))
+    if os.path.basename(text) in ("", ".", "..") or "\0" in text:
+        raise SaveError(f'cannot save to "{text}": give the name of a file, such as "model.onnx"')
+    if os.path.exists(path) and not os.path.isfile(path):  # which the new file would replace
+        raise SaveError(f'cannot save to "{path}": it is a directory, a device or a pipe, not a file')
+    return path
 
 
 def _is_local(array: jax.Array) -> bool:

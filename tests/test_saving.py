@@ -113,3 +113,23 @@ def test_refusals(tmp_path):
     with pytest.raises(onnx2jax.InputError, match="concrete"):
         jax.jit(lambda m: m.save(tmp_path / "model.onnx"))(model)
     assert not files_in(tmp_path)
+
+
+@pytest.mark.parametrize("path", ["", ".", "absent/", "a\0b", "~no such user/m.onnx", None, 3, b"m.onnx"])
+def test_what_is_not_the_path_of_a_file(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(onnx2jax.InputError, match=r"cannot save to|save takes the path"):
+        onnx2jax.load(PROTO).save(path)
+    assert not files_in(tmp_path)
+
+
+def test_an_open_file_is_refused(tmp_path):
+    with (tmp_path / "m.onnx").open("wb") as file, pytest.raises(onnx2jax.InputError, match="takes the path"):
+        onnx2jax.load(PROTO).save(file)
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    with pytest.raises(onnx2jax.InputError, match="not a file"):
+        onnx2jax.load(PROTO).save(pipe)
+    assert pipe.is_fifo()
