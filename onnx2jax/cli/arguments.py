@@ -1,6 +1,7 @@
 """The arguments that commands share, and the model and inputs that they describe."""
 
 import argparse
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -18,7 +19,9 @@ from onnx2jax.runtime.specs import TensorSpec
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", type=lambda x: Path(x).expanduser(), help="an ONNX file")
+    parser.add_argument(
+        "model", metavar="MODEL", type=lambda x: Path(os.path.expanduser(x)), help="an ONNX file"
+    )
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     add = parser.add_argument_group("the model").add_argument
     add(

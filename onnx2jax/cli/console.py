@@ -24,18 +24,21 @@ class Report:
 
 def show(lines: Iterable[str]) -> None:
     """A character that the output's encoding lacks is escaped, as Python does on standard error."""
+    if sys.stdout is None:  # the process was started with it closed
+        return
     text, encoding = "\n".join(map(plain, lines)), sys.stdout.encoding or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def note(text: str) -> None:
-    print(f"{_CLEAR_LINE if sys.stderr.isatty() else ''}{plain(text)}", file=sys.stderr, flush=True)
+    if sys.stderr is not None:
+        print(f"{_CLEAR_LINE if sys.stderr.isatty() else ''}{plain(text)}", file=sys.stderr, flush=True)
 
 
 @contextmanager
 def progress(text: str) -> Iterator[None]:
     """Says what is under way: on a terminal until it is done, and in a log as a line."""
-    if not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         note(f"{text} ...")
         yield
         return

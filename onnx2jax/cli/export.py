@@ -20,6 +20,7 @@ import numpy as np
 
 from onnx2jax.cli import arguments, console, samples, tracing
 from onnx2jax.cli.console import Report
+from onnx2jax.cli.overwriting import check_destinations
 from onnx2jax.cli.tensor_files import key_of, portable, write_arrays
 from onnx2jax.core import Error, InputError
 from onnx2jax.core.dtypes import Array
@@ -43,6 +44,7 @@ def execute(args: argparse.Namespace) -> Report:
     if form == "jax" and importlib.util.find_spec("flatbuffers") is None:
         raise Error("JAX serializes with flatbuffers: pip install flatbuffers, or pass --format stablehlo")
     model = arguments.load_model(args)
+    check_destinations([args.output, args.weights], args.model)
     sizes = _symbolic_sizes(model, arguments.assignments(args.dim))
     with console.progress("exporting"), arguments.advising("Set sizes with --dim NAME=SIZE"):
         exported = _export(model, sizes, args)

@@ -12,6 +12,7 @@ exit status: 0 success, 1 an error or a mismatch, 2 a malformed command
 import argparse
 import inspect
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -30,6 +31,9 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Without `argv` this is the whole process, and so decides what its signals do."""
+    if argv is None:
+        _end_on_signals()
     args = _parser().parse_args(argv)
     try:
         report = _execute(args)
@@ -43,6 +47,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.note(f"onnx2jax: error: {_worded(error)}")
         return 1
     return 0 if report.succeeded else 1
+
+
+def _end_on_signals() -> None:
+    """Ctrl-C and a closed pipe end the process at once.
+
+    Python would raise an exception instead, and for Ctrl-C only once XLA has finished compiling or running.
+    """
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    if sys.platform != "win32":
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 
 
 def _execute(args: argparse.Namespace) -> Report:

@@ -2,6 +2,7 @@
 
 import importlib.util
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -15,7 +16,9 @@ from onnx2jax.cli.tensor_files import portable
 from onnx2jax.cli.timing import core_count
 from onnx2jax.core import Error
 from onnx2jax.core.dtypes import Array
+from onnx2jax.reader.external import ExternalData
 from onnx2jax.reader.files import parse
+from onnx2jax.reader.skeleton import external_tensors, holders
 
 TOLERANCE = 2e-4
 _SMALLEST_SCALE = 1e-6  # below this, an output is all rounding noise
@@ -54,7 +57,10 @@ def reference_engine(path: Path, outputs: Sequence[str] | None = None) -> Engine
 def onnxruntime(
     path: Path, outputs: Sequence[str] | None = None, *, optimize: bool = True, platform: str = "cpu"
 ) -> Engine:
-    """On as many cores as JAX has. For the platform "gpu" it uses CUDA, if its build can."""
+    """On as many cores as JAX has. For the platform "gpu" it uses CUDA, if its build can.
+
+    Without `optimize` it is as exact as it can be, and otherwise as fast.
+    """
     import onnxruntime as ort
 
     options = ort.SessionOptions()
@@ -64,11 +70,13 @@ def onnxruntime(
         options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     wanted = [*(["CUDAExecutionProvider"] if platform == "gpu" else []), "CPUExecutionProvider"]
     providers = [name for name in wanted if name in ort.get_available_providers()]
-    # Given the file itself, it also finds data behind the links of the Hugging Face cache.
-    is_usable = outputs is None and path.suffix == ".onnx"
-    source = str(path) if is_usable else _with_outputs(path, outputs).SerializeToString()
-    if not is_usable:
-        options.add_session_config_entry(_DATA_FOLDER, str(path.parent))
+    source: str | bytes = str(path)
+    if not (optimize and outputs is None and path.suffix == ".onnx" and not path.is_symlink()):
+        proto, folder = _with_outputs(path, outputs)
+        if not optimize:
+            _drop_accuracy_levels(proto)
+        source = proto.SerializeToString()
+        options.add_session_config_entry(_DATA_FOLDER, folder)
     with _blaming("ONNX Runtime"):
         session = ort.InferenceSession(source, options, providers=providers)
     name = f"ONNX Runtime ({session.get_providers()[0].removesuffix('ExecutionProvider')})"
@@ -78,21 +86,45 @@ def onnxruntime(
 def _evaluator(path: Path, outputs: Sequence[str] | None) -> Engine:
     from onnx.reference import ReferenceEvaluator  # slow to import
 
-    name, proto = "the onnx reference evaluator", _with_outputs(path, outputs)
+    name, (proto, folder) = "the onnx reference evaluator", _with_outputs(path, outputs)
     with _blaming(name):
-        onnx.load_external_data_for_model(proto, str(path.parent))
+        onnx.load_external_data_for_model(proto, folder)
         evaluator = ReferenceEvaluator(proto)
     return Engine(name, evaluator.output_names, lambda inputs: list(evaluator.run(None, dict(inputs))))
 
 
-def _with_outputs(path: Path, outputs: Sequence[str] | None) -> onnx.ModelProto:
-    proto, _ = parse(path)
+def _with_outputs(path: Path, outputs: Sequence[str] | None) -> tuple[onnx.ModelProto, str]:
+    """The model, and the folder of its external data."""
+    proto, folders = parse(path)
     if outputs is not None:
         declared = {y.name: y for y in proto.graph.output}
         chosen = [declared.get(name, onnx.ValueInfoProto(name=name)) for name in outputs]
         proto.graph.ClearField("output")
         proto.graph.output.extend(chosen)
-    return proto
+    return proto, _resolve_locations(proto, folders)
+
+
+def _resolve_locations(proto: onnx.ModelProto, folders: Sequence[Path]) -> str:
+    """Names each data file from a folder that really holds them all, and gives that folder.
+
+    The other engines refuse links that leave the model's folder, as those of the Hugging Face cache do.
+    """
+    tensors = external_tensors(proto)
+    files = list(map(ExternalData(folders).file_of, tensors))
+    root = os.path.commonpath([file.parent for file in files] or folders[:1])
+    for tensor, file in zip(tensors, files, strict=True):
+        for entry in tensor.external_data:
+            if entry.key == "location":
+                entry.value = file.relative_to(root).as_posix()
+    return root
+
+
+def _drop_accuracy_levels(proto: onnx.ModelProto) -> None:
+    """The attribute lets ONNX Runtime round a product's input, to as few as 8 bits."""
+    for node in (node for holder in holders(proto) for node in holder.nodes):
+        if (node.domain, node.op_type) == ("com.microsoft", "MatMulNBits"):
+            for attribute in [a for a in node.attribute if a.name == "accuracy_level"]:
+                node.attribute.remove(attribute)
 
 
 @contextmanager

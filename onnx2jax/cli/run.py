@@ -14,7 +14,8 @@ import numpy as np
 
 from onnx2jax.cli import arguments, console
 from onnx2jax.cli.console import Report
-from onnx2jax.cli.tensor_files import flattened, key_of, write_arrays
+from onnx2jax.cli.overwriting import check_destinations
+from onnx2jax.cli.tensor_files import flattened, key_of, split_source, write_arrays
 from onnx2jax.core.dtypes import Array
 
 _SHOWN = 8  # elements of a tensor that is shown in full
@@ -27,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def execute(args: argparse.Namespace) -> Report:
     model = arguments.load_model(args)
+    check_destinations([args.output], args.model, [split_source(x, model.inputs)[1] for x in args.input])
     inputs = arguments.inputs_of(model, args)
     with console.progress("compiling and running"), arguments.doubting_inputs(args):
         arrays = dict(pair for name, value in model.run(inputs).items() for pair in flattened(name, value))

@@ -1,38 +1,42 @@
 """Inputs from `.npy`, `.npz` and ONNX test data, and outputs to `.npz`. Nothing is ever pickled."""
 
+import io
 import json
+import os
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import IO
 from urllib.parse import quote
 
 import numpy as np
 import onnx
-from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
-from onnx2jax.core import InputError, dtypes
+from onnx2jax.core import Error, InputError, dtypes
 from onnx2jax.core.dtypes import Array
 from onnx2jax.runtime.specs import TensorSpec
-
-_UNREADABLE = (ValueError, TypeError, EOFError, zipfile.BadZipFile, DecodeError, onnx.checker.ValidationError)
 
 
 def read_inputs(sources: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, object]:
     """Each source is NAME=FILE, an `.npz` or a test data folder, or a file for the first input not given."""
     inputs: dict[str, object] = {}
     for source in sources:
-        named = [spec for spec in specs if source.startswith(f"{spec.name}=")]
-        spec = max(named, key=lambda spec: len(spec.name), default=None)
-        path = Path(source if spec is None else source.removeprefix(f"{spec.name}=")).expanduser()
+        spec, path = split_source(source, specs)
         if not path.exists():
             names = f". The inputs are: {', '.join(x.name for x in specs)}" if "=" in str(path) else ""
             raise InputError(f'"{path}" does not exist{names}')
         try:
-            found = _read(path, specs, [spec] if spec else [x for x in specs if x.name not in inputs])
-        except _UNREADABLE as error:
+            found = _read(path, specs, spec, [x for x in specs if x.name not in inputs])
+        except Error:
+            raise
+        except Exception as error:  # each decompressor and parser under NumPy's reader has errors of its own
             is_known = path.is_dir() or path.suffix in (".npy", ".npz", ".pb")
-            reason = error if is_known else "it is not an .npy, .npz or .pb file. Write one with np.save"
+            reason = (
+                error
+                if is_known or isinstance(error, OSError)
+                else "it is not an .npy, .npz or .pb file. Write one with np.save"
+            )
             raise InputError(f'cannot read "{path}": {reason}') from None
         if twice := found.keys() & inputs.keys():
             raise InputError(f'input "{min(twice)}" is given twice')
@@ -40,19 +44,50 @@ def read_inputs(sources: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str
     return inputs
 
 
-def _read(path: Path, specs: Sequence[TensorSpec], waiting: Sequence[TensorSpec]) -> dict[str, object]:
+def split_source(source: str, specs: Sequence[TensorSpec]) -> tuple[TensorSpec | None, Path]:
+    """The input that NAME=FILE names, if it names one, and the file."""
+    named = [spec for spec in specs if source.startswith(f"{spec.name}=")]
+    spec = max(named, key=lambda spec: len(spec.name), default=None)
+    return spec, Path(os.path.expanduser(source if spec is None else source.removeprefix(f"{spec.name}=")))
+
+
+def _read(
+    path: Path, specs: Sequence[TensorSpec], named: TensorSpec | None, waiting: Sequence[TensorSpec]
+) -> dict[str, object]:
     if path.is_dir():
         return _read_test_data(path, specs)
+    waiting = [named] if named else waiting
     if path.suffix == ".npz":
-        names = {key_of(spec.name): spec.name for spec in specs}
-        with np.lib.npyio.NpzFile(path.open("rb"), own_fid=True, allow_pickle=False) as archive:
-            return {names.get(key, key): archive[key] for key in archive.files}
+        arrays, names = _read_archive(path), {key_of(spec.name): spec.name for spec in specs}
+        are_unnamed = all(key == f"arr_{i}" and key not in names for i, key in enumerate(arrays))
+        if not (are_unnamed or (named and len(arrays) == 1)):
+            return {names.get(key, key): array for key, array in arrays.items()}
+        if not 0 < len(arrays) <= len(waiting):
+            raise InputError(f'"{path}" holds {len(arrays)} unnamed arrays, for {len(waiting)} inputs')
+        return {spec.name: array for spec, array in zip(waiting, arrays.values(), strict=False)}
     if not waiting:
         raise InputError(f'"{path}" is one file too many: every input has a value')
     if path.suffix == ".pb":
         return {waiting[0].name: _read_proto(path, waiting[0])}
     with path.open("rb") as file:
-        return {waiting[0].name: np.lib.format.read_array(file, allow_pickle=False)}
+        return {waiting[0].name: _read_array(file)}
+
+
+def _read_archive(path: Path) -> dict[str, Array]:
+    arrays = {}
+    with zipfile.ZipFile(path) as archive:
+        for name in archive.namelist():
+            with archive.open(name) as member:
+                arrays[name.removesuffix(".npy")] = _read_array(member)
+    return arrays
+
+
+def _read_array(file: IO[bytes]) -> Array:
+    """In this machine's byte order. The file must end there, or its header is damaged."""
+    array = np.lib.format.read_array(file, allow_pickle=False)
+    if file.read(1):  # this also has a zip file check its checksum
+        raise ValueError(f"there is more data than one array of shape {list(array.shape)}")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
 
 
 def _read_test_data(folder: Path, specs: Sequence[TensorSpec]) -> dict[str, object]:
@@ -108,7 +143,15 @@ def portable(array: Array) -> Array:
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
     """As `np.savez` does, which would take the names "file" and "allow_pickle" for its own arguments."""
-    with zipfile.ZipFile(path, "w") as archive:
+    if path.exists() and not path.is_file():  # zipfile trusts the position, which a device does not keep
+        _write_archive(buffer := io.BytesIO(), arrays)
+        path.write_bytes(buffer.getbuffer())
+    else:
+        _write_archive(path, arrays)
+
+
+def _write_archive(file: Path | IO[bytes], arrays: Mapping[str, Array]) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{key_of(name)}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)

@@ -49,6 +49,10 @@ def dense_tensors(model: ModelProto) -> Iterator[TensorProto]:
         yield from (*(holder.graph.initializer if holder.graph else ()), *values)
 
 
+def external_tensors(model: ModelProto) -> list[TensorProto]:
+    return [tensor for tensor in dense_tensors(model) if tensor.data_location == TensorProto.EXTERNAL]
+
+
 def marked_tensors(model: ModelProto) -> Iterator[tuple[str, TensorProto]]:
     for tensor in dense_tensors(model):
         if (name := marker_of(tensor)) is not None:

@@ -7,7 +7,8 @@ import pytest
 
 from onnx2jax.cli import reference
 from onnx2jax.cli.reference import difference
-from tests.models import build, f32, normal
+from tests.models import build, f32, integers, normal
+from tests.reader.samples import in_hub_cache
 
 
 @pytest.fixture(params=["ONNX Runtime", "reference evaluator"])
@@ -22,6 +23,21 @@ def test_a_match_with_external_data_in_another_folder(cli, dense, engine, tmp_pa
     for options in ("--dim batch=9", "--tensor h"):
         outcome = cli(f"check models/m.onnx --json {options}")
         assert outcome.status == 0 and outcome.json["matches"] and engine in outcome.json["reference"]
+
+
+@pytest.mark.parametrize("shared", [[], ["m.data", "m.onnx"]])
+def test_a_match_in_the_hugging_face_cache(cli, dense, engine, tmp_path, shared):
+    (path := tmp_path / "model/m.onnx").parent.mkdir()
+    onnx.save(dense, path, save_as_external_data=True, location="m.data", size_threshold=0)
+    outcome = cli(f"check {in_hub_cache(path, tmp_path / 'hub', shared).relative_to(tmp_path)} --json")
+    assert outcome.json["matches"] and engine in outcome.json["reference"]
+
+
+def test_the_reference_does_not_round_activations(cli):
+    body = "y = com.microsoft.MatMulNBits<K=64, N=8, bits=4, block_size=32, accuracy_level=4>(x, w, s)"
+    weights = {"w": integers(0, 256, 8, 2, 16, dtype=np.uint8), "s": normal(16)}
+    outcome = cli("check m.onnx --json", build(body, {"x": normal(3, 64)}, weights, symbolic=False))
+    assert outcome.json["matches"] and "ONNX Runtime" in outcome.json["reference"]
 
 
 def test_the_first_node_that_differs_is_named(cli, engine):

@@ -1,15 +1,18 @@
 import io
+import os
 import shlex
+import signal
 import subprocess
 import sys
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import onnx
 import pytest
 from onnx import helper
 
 from onnx2jax.cli.main import _parser
-from tests.models import build, normal
+from tests.models import build, f32, normal
 
 ROOT = Path(__file__).parents[2]
 COMMANDS = ["inspect", "run", "check", "bench", "export"]
@@ -101,3 +104,36 @@ def test_python_dash_m(tmp_path):
     command = [sys.executable, "-m", "onnx2jax", "inspect", str(tmp_path / "absent.onnx")]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 1 and "does not exist" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_streams_that_were_closed_from_the_start(cli, dense):
+    with redirect_stdout(None), redirect_stderr(None):
+        assert cli("run m.onnx -o y.npz", dense).status == 0
+    assert Path("y.npz").exists()
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as pipe:
+        command = [sys.executable, "-m", "onnx2jax", "--help"]
+        done = subprocess.run(command, cwd=ROOT, stdout=pipe, stderr=subprocess.PIPE, text=True)
+    assert done.returncode == -signal.SIGPIPE and "BrokenPipe" not in done.stderr
+
+
+def test_ctrl_c_ends_an_endless_loop(tmp_path):
+    body = """y = Loop("", "", x) <body = b (int64 i, bool c, float s) => (bool go, float t) {
+        t = Sin(s) go = Less(t, two) }>"""
+    onnx.save(build(body, {"x": normal()}, {"two": f32(2)}), tmp_path / "m.onnx")
+    # The handler is set first because a test run in the background passes on an ignored SIGINT.
+    script = """import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("onnx2jax")"""
+    command = [sys.executable, "-c", script, "run", str(tmp_path / "m.onnx")]
+    with subprocess.Popen(command, cwd=ROOT, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            assert any("running" in line for line in process.stderr)
+            process.send_signal(signal.SIGINT)
+            assert process.wait(60) == -signal.SIGINT
+        finally:
+            process.kill()

@@ -1,3 +1,5 @@
+import io
+import os
 import zipfile
 from pathlib import Path
 
@@ -6,7 +8,8 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from onnx2jax.cli.tensor_files import key_of, write_arrays
+import onnx2jax
+from onnx2jax.cli.tensor_files import key_of, read_inputs, write_arrays
 from tests.models import assert_close, build, f32, normal
 
 A, B = normal(2, 3), normal(2, 3)
@@ -18,6 +21,11 @@ def subtract(cli):
     np.save("a.npy", A)
     np.save("b.npy", B.astype(np.float64))
     np.savez("both.npz", b=B, a=A)
+    np.savez("in_order.npz", A, B)
+    np.savez("lone.npz", B)
+    np.savez("other.npz", a=B)
+    np.save("big_endian.npy", A.astype(">f4"))
+    np.savez("big_endian.npz", b=B.astype(">f8"))
     for folder, tensors in {"unnamed": [(A, ""), (B, "")], "named": [(B, "b"), (A, "a")]}.items():
         Path(folder).mkdir()
         for i, (array, name) in enumerate(tensors):
@@ -26,7 +34,19 @@ def subtract(cli):
 
 @pytest.mark.parametrize(
     "inputs",
-    ["a.npy -i b.npy", "b=b.npy -i a.npy", "both.npz", "unnamed", "named", "a.npy -i named/input_0.pb"],
+    [
+        "a.npy -i b.npy",
+        "b=b.npy -i a.npy",
+        "both.npz",
+        "unnamed",
+        "named",
+        "a.npy -i named/input_0.pb",
+        "in_order.npz",
+        "a.npy -i lone.npz",
+        "b=lone.npz -i a.npy",
+        "b=other.npz -i a.npy",
+        "big_endian.npy -i big_endian.npz",
+    ],
 )
 def test_sources_of_inputs(cli, subtract, inputs):
     outcome = cli(f"run m.onnx -o y.npz -i {inputs}")
@@ -40,6 +60,8 @@ def test_sources_of_inputs(cli, subtract, inputs):
         ("c=a.npy", "The inputs are: a, b"),
         ("a.npy -i both.npz", "twice"),
         ("both.npz -i a.npy", "one file too many"),
+        ("a.npy -i in_order.npz", "2 unnamed arrays, for 1 inputs"),
+        ("~nobody-at-all/a.npy", "does not exist"),
         ("m.onnx", "cannot read"),
         ("pickled.npy", "cannot read"),
         ("pickled.npz", "cannot read"),
@@ -53,6 +75,35 @@ def test_bad_inputs(cli, subtract, inputs, message):
     np.savez("pickled.npz", a=np.array([{}]))
     np.save("text.npy", np.array([["a"]]))
     assert message in cli(f"run m.onnx -i {inputs}").error
+
+
+def test_damage_anywhere_in_an_npz_is_noticed_or_harmless(subtract):
+    specs = onnx2jax.load("m.onnx").inputs
+    np.savez_compressed("good.npz", a=A)
+    good, refused = Path("good.npz").read_bytes(), 0
+    for place in range(len(good)):
+        Path("bad.npz").write_bytes(good[:place] + bytes([good[place] ^ 0x55]) + good[place + 1 :])
+        try:
+            np.testing.assert_equal(read_inputs(["a=bad.npz"], specs), {"a": A})
+        except onnx2jax.InputError:
+            refused += 1
+    assert refused > len(good) / 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(b"}", b" "), (b"(2, 3)", b"(1, 3)"), (b"(2, 3)", b"(9, 3)"), (b"<f4", b",f4")]
+)
+def test_a_damaged_npy(cli, subtract, old, new):
+    Path("bad.npy").write_bytes(Path("a.npy").read_bytes().replace(old, new, 1))
+    assert 'cannot read "bad.npy"' in cli("run m.onnx -i bad.npy").error
+
+
+def test_outputs_may_go_to_a_device_or_a_pipe(cli, subtract):
+    assert cli(f"run m.onnx -i both.npz -o {os.devnull}").status == 0
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        assert cli("run m.onnx -i both.npz -o pipe").status == 0
+        assert_close(np.load(io.BytesIO(pipe.read()))["y"], A - B)
 
 
 def test_generated_inputs_are_announced_and_follow_the_seed(cli, dense):
