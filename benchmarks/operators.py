@@ -26,10 +26,11 @@ from onnx2jax.cli.console import Report, duration, progress, table
 from onnx2jax.cli.timing import Call, awaited, race
 from onnx2jax.core.dtypes import Array
 from onnx2jax.lowering import Context
-from onnx2jax.rewrite.few_rows import few_rows
-from onnx2jax.rewrite.strategies import applicable, choose
-from onnx2jax.rewrite.transform import apply_rule
-from onnx2jax.runtime.variant import Variant
+from onnx2jax.rewrite.cpu.conv_choice import applicable, choose
+from onnx2jax.rewrite.cpu.few_rows import few_rows
+from onnx2jax.rewrite.rules import apply_rewrite
+from onnx2jax.rewrite.target import CPU
+from onnx2jax.runtime.executable import Executable
 from onnx2jax.runtime.weights import Weights
 
 _PEER = "onnxruntime"
@@ -144,11 +145,11 @@ def time_strategies(shape: Convolution, setting: Setting) -> tuple[str, dict[str
     want = np.moveaxis(np.asarray(peer.run(feeds)["y"]), 1, -1)
     contenders: dict[str, Call] = {}
     for strategy in applicable(op, x, kernel):
-        graph = apply_rule(core.Graph((x,), (strategy(op, x, kernel, result),)), few_rows)
-        variant = Variant(graph, Context(setting.precision))
-        ready = Weights({"kernel": jax.device_put(weight)}, {}).prepared(variant)
-        operands = [*(ready[p.key] for p in variant.prepared), jax.device_put(image)]
-        contenders[strategy.__name__] = awaited(variant.compiled, *operands)
+        graph = apply_rewrite(core.Graph((x,), (strategy(op, x, kernel, result),)), few_rows, CPU)
+        executable = Executable({CPU: graph}, Context(setting.precision))
+        ready = Weights({"kernel": jax.device_put(weight)}, {}).prepared(executable.preparation)
+        operands = [*ready.values(), jax.device_put(image)]
+        contenders[strategy.__name__] = awaited(executable.direct, *operands)
         harness.verified(contenders[strategy.__name__](), [want])
     times = race(contenders | {_PEER: partial(peer.call, feeds)}, setting.schedule)
     return choose(op, x, kernel, result).__name__, {name: time.seconds for name, time in times.items()}

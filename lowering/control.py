@@ -64,6 +64,11 @@ def _grad(op: core.Grad, context: Context, *operands: jax.Array) -> Lowered:
 
 
 @lower.register
+def _composite(op: core.Composite, context: Context, *operands: jax.Array) -> Lowered:
+    return evaluate(op.body, context, operands)
+
+
+@lower.register
 def _bilinear(op: core.Bilinear, context: Context, y: jax.Array, a: jax.Array, b: jax.Array) -> Lowered:
     """The tangent is the transpose of each gradient, so forward mode works, and reverse mode undoes it."""
 

@@ -11,6 +11,7 @@ from onnx2jax import core
 from onnx2jax.core import UnsupportedError, dtypes
 from onnx2jax.lowering import sub_byte, types
 from onnx2jax.lowering.context import Context, Lowered, lower
+from onnx2jax.lowering.sharding import varying_like
 
 
 @jax.custom_jvp
@@ -62,6 +63,7 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "neg": lax.neg,
     "not": lax.bitwise_not,
     "round": lambda x: lax.round(x, lax.RoundingMethod.TO_NEAREST_EVEN),
+    "rounded": lambda x: x,  # its operand is held in 16 bits by now
     "and": lax.bitwise_and,
     "or": lax.bitwise_or,
     "xor": lax.bitwise_xor,
@@ -97,6 +99,27 @@ def _convert(op: core.Convert, context: Context, x: jax.Array) -> Lowered:
     if op.dtype in sub_byte.CARRIERS:
         return sub_byte.convert(x, op.dtype)
     return types.convert(x, context.dtype(op.dtype))
+
+
+@jax.custom_jvp
+def _borrow_gradient(y: jax.Array, surrogate: jax.Array) -> jax.Array:
+    return y
+
+
+@_borrow_gradient.defjvp
+def _borrow_gradient_jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    return _borrow_gradient(*primals), tangents[1]
+
+
+@lower.register
+def _with_gradient(op: core.WithGradient, context: Context, y: jax.Array, surrogate: jax.Array) -> Lowered:
+    """A quantized tensor that still has a surrogate here is an output, where it has no gradient."""
+    y = lax.stop_gradient(y)
+    return (
+        _borrow_gradient(*varying_like((y, surrogate), (y, surrogate))) if y.dtype == surrogate.dtype else y
+    )
 
 
 @lower.register

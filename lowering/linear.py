@@ -6,6 +6,7 @@ import numpy as np
 from jax import lax
 
 from onnx2jax import core
+from onnx2jax.core.dtypes import DType
 from onnx2jax.lowering.context import Context, Lowered, lower
 
 
@@ -14,9 +15,13 @@ def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
     return lax.ConvDimensionNumbers(image, (rank - 1, rank - 2, *range(rank - 2)), image)
 
 
+def _result_type(op: core.Dot | core.Conv | core.ConvTranspose, context: Context) -> DType | None:
+    return None if op.dtype is None else context.dtype(op.dtype)
+
+
 @lower.register
 def _dot(op: core.Dot, context: Context, a: jax.Array, b: jax.Array) -> Lowered:
-    return lax.dot_general(a, b, (op.contract, op.batch), context.precision, op.dtype)
+    return lax.dot_general(a, b, (op.contract, op.batch), context.precision, _result_type(op, context))
 
 
 @lower.register
@@ -30,6 +35,7 @@ def _conv(op: core.Conv, context: Context, x: jax.Array, kernel: jax.Array) -> L
         dimension_numbers=_channels_last(x.ndim),
         feature_group_count=op.groups,
         precision=context.precision,
+        preferred_element_type=_result_type(op, context),
     )
 
 
@@ -52,9 +58,10 @@ def _conv_transpose(op: core.ConvTranspose, context: Context, x: jax.Array, kern
         dimension_numbers=_channels_last(x.ndim),
         feature_group_count=op.groups,
         precision=context.precision,
+        preferred_element_type=_result_type(op, context),
     )
     crops = [(0, 0, 0), *((min(low, 0), min(high, 0), 0) for low, high in pads), (0, 0, 0)]
-    return lax.pad(result, np.zeros((), x.dtype), crops) if any(map(any, crops)) else result
+    return lax.pad(result, np.zeros((), result.dtype), crops) if any(map(any, crops)) else result
 
 
 @lower.register

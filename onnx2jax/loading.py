@@ -11,7 +11,6 @@ from onnx2jax.core import InputError
 from onnx2jax.model import Model
 from onnx2jax.reader import Declared, Source, read_model
 from onnx2jax.runtime import options
-from onnx2jax.runtime.call import Runtime
 from onnx2jax.runtime.inputs import is_traced
 from onnx2jax.runtime.options import CustomOps, Options
 from onnx2jax.runtime.program import Program
@@ -62,7 +61,7 @@ def load(
         {name: to_leaf(arrays.pop(name), chosen.dtype) for name in names}
         for names in (program.roles.params, program.roles.buffers)
     )
-    return Model(Runtime(program), params, buffers, {})
+    return Model(program, params, buffers, {})
 
 
 def infer_shapes(source: Source) -> dict[str, TensorSpec]:

@@ -10,11 +10,10 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import InputError, dtypes
-from onnx2jax.runtime.call import Runtime
+from onnx2jax.runtime.call import call
 from onnx2jax.runtime.freeze import frozen_weights
 from onnx2jax.runtime.inputs import Tensor
-from onnx2jax.runtime.program import check_names
-from onnx2jax.runtime.shortcut import Shortcuts
+from onnx2jax.runtime.program import Program, check_names
 from onnx2jax.runtime.specs import TensorSpec
 from onnx2jax.runtime.weights import Weights, read_only
 from onnx2jax.saving import save_model
@@ -35,29 +34,29 @@ class Model:
     file with the same options have equal tree structures, and share their compilations.
     """
 
-    _runtime: Runtime
+    _program: Program
     _params: Params
     _buffers: Params
     _frozen: Params
 
-    def __init__(self, runtime: Runtime, params: Params, buffers: Params, frozen: Params) -> None:
+    def __init__(self, program: Program, params: Params, buffers: Params, frozen: Params) -> None:
         """Use `onnx2jax.load`."""
-        vars(self).update(_runtime=runtime, _params=params, _buffers=buffers, _frozen=frozen)
+        vars(self).update(_program=program, _params=params, _buffers=buffers, _frozen=frozen)
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """In the order of a call's arguments, without those that have a default or a fixed value."""
-        return self._runtime.program.signature[0]
+        return self._program.signature[0]
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
         """In the order of a call's results, with shapes inferred in terms of the inputs' symbols."""
-        return self._runtime.program.signature[1]
+        return self._program.signature[1]
 
     @property
     def metadata(self) -> dict[str, str]:
         """The file's `metadata_props`."""
-        return dict(self._runtime.program.model.metadata)
+        return dict(self._program.model.metadata)
 
     @property
     def params(self) -> dict[str, Tensor]:
@@ -75,7 +74,7 @@ class Model:
         The call is compiled once for each set of input shapes. Random operators draw from `rng_key`;
         without it they repeat the same noise, and warn once.
         """
-        outputs = self._shortcuts.call(args, kwargs, rng_key)
+        outputs = call(self._program, self._weights, args, kwargs, rng_key)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(
@@ -85,8 +84,8 @@ class Model:
         if not isinstance(inputs, Mapping):
             raise InputError(f"run takes a dict from input names to arrays, not {type(inputs).__name__}")
         model = self if params is None else self.with_params(params)
-        names = (y.name for y in self._runtime.program.graph.outputs)
-        return dict(zip(names, model._shortcuts.call((), inputs, rng_key), strict=True))
+        names = (y.name for y in self._program.graph.outputs)
+        return dict(zip(names, call(self._program, model._weights, (), inputs, rng_key), strict=True))
 
     def apply(
         self, params: Params, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object
@@ -104,9 +103,9 @@ class Model:
                 f'params lacks "{missing[0]}"{f" and {len(missing) - 1} more" if missing[1:] else ""}. '
                 "To change only some, pass {**model.params, **changed}"
             )
-        types = self._runtime.program.types
+        types = self._program.types
         checked = {name: _checked_param(name, params[name], types[name].shape) for name in self._params}
-        return Model(self._runtime, checked, self._buffers, {})
+        return Model(self._program, checked, self._buffers, {})
 
     def frozen(self, /, *args: object, **kwargs: object) -> "Model":
         """For inference as an argument of `jit`: its leaves include the weights as the program wants them.
@@ -114,9 +113,9 @@ class Model:
         Some layouts depend on the input sizes. Give example inputs to prepare for exactly those.
         The prepared leaves take the place of the params, so do not train the result or map over it.
         """
-        inputs = self._runtime.named(args, kwargs) if args or kwargs else None
+        inputs = self._program.named(args, kwargs) if args or kwargs else None
         return Model(
-            self._runtime, self._params, self._buffers, frozen_weights(self._runtime, self._weights, inputs)
+            self._program, self._params, self._buffers, frozen_weights(self._program, self._weights, inputs)
         )
 
     def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
@@ -132,36 +131,32 @@ class Model:
 
         Above 2 GB the weights go to a `.data` file beside it. A save that fails leaves the old files whole.
         """
-        program = self._runtime.program
+        program = self._program
         save_model(program.model.skeleton, {**program.arrays, **self._params, **self._buffers}, path)
 
     @cached_property
     def _weights(self) -> Weights:
         return Weights({**self._params, **self._buffers}, self._frozen)
 
-    @cached_property
-    def _shortcuts(self) -> Shortcuts:
-        return Shortcuts(self._runtime, self._weights)
-
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Params]], Runtime]:
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Params]], Program]:
         keys = map(jax.tree_util.GetAttrKey, ("params", "buffers", "_frozen"))
-        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._runtime
+        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._program
 
-    def tree_flatten(self) -> tuple[tuple[Params, ...], Runtime]:
-        return (self._params, self._buffers, self._frozen), self._runtime
+    def tree_flatten(self) -> tuple[tuple[Params, ...], Program]:
+        return (self._params, self._buffers, self._frozen), self._program
 
     @classmethod
-    def tree_unflatten(cls, runtime: Runtime, children: Sequence[Params]) -> "Model":
-        return cls(runtime, *children)
+    def tree_unflatten(cls, program: Program, children: Sequence[Params]) -> "Model":
+        return cls(program, *children)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Model, (self._runtime, self._params, self._buffers, self._frozen)
+        return Model, (self._program, self._params, self._buffers, self._frozen)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Model never changes: use with_params to get one with other weights")
 
     def __repr__(self) -> str:
-        program = self._runtime.program
+        program = self._program
         count = sum(int(core.product(program.types[name].shape)) for name in program.roles.params)
         lines = [f"Model({len(program.graph.all_nodes()):,} nodes, {count:,} parameters)"]
         for label, specs in (("in ", self.inputs), ("out", self.outputs)):

@@ -3,7 +3,7 @@
 from contextlib import ExitStack, contextmanager
 from unittest.mock import patch
 
-from onnx2jax.runtime import freeze, shortcut, stage
+from onnx2jax.runtime import call, executable, freeze, targets
 
 
 @contextmanager
@@ -11,6 +11,6 @@ def pretending(platform):
     """Direct calls of a model that is loaded inside use the rewrites of `platform`, "gpu" or "tpu"."""
     assert platform in ("gpu", "tpu")
     with ExitStack() as stack:
-        for module in (freeze, shortcut, stage):
-            stack.enter_context(patch.object(module, "target_of", lambda arrays: "accelerator"))
+        for module in (call, executable, freeze):
+            stack.enter_context(patch.object(module, "target_of", lambda arrays: targets.TARGETS[platform]))
         yield

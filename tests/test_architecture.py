@@ -15,9 +15,10 @@ MAY_IMPORT = {
     "reader": {"core", "onnx", "onnx_ir", "google"},
     "ops": {"core", "PIL"},
     "expand": {"core", "ops", "reader"},
-    "rewrite": {"core"},
+    "numerics": {"core"},
+    "rewrite": {"core", "numerics"},
     "lowering": {"core", "jax", "ml_dtypes"},
-    "runtime": {"core", "reader", "ops", "expand", "rewrite", "lowering", "jax"},
+    "runtime": {"core", "reader", "ops", "expand", "numerics", "rewrite", "lowering", "jax"},
 }
 UNSTABLE_JAX = re.compile(r"jaxlib\b|jax\.(experimental|extend|interpreters|lib|util)\b|jax(\.\w+)*\._(?!_)")
 

@@ -1,28 +1,71 @@
 """A model's program as text, at each stage of the compiler."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
+from onnx2jax import numerics
 from onnx2jax.cli import samples, tracing
+from onnx2jax.core import Graph
+from onnx2jax.core.text import plain
 from onnx2jax.model import Model
-from onnx2jax.runtime.stage import DeviceStage, target_of
+from onnx2jax.rewrite import plain_form, rewrite
+from onnx2jax.rewrite.rules import Note
+from onnx2jax.runtime.call import run_plan
+from onnx2jax.runtime.targets import target_of
+
+_MAX_NAMES = 3
 
 
-def _core(model: Model, sizes: Mapping[str, int]) -> str:
+def _steps(model: Model, sizes: Mapping[str, int], show_rewrites: bool) -> str:
     """Makes a real call, since where a shape depends on data the graph does too."""
-    runtime, target = model._runtime, target_of(())
-    _, steps = runtime.call(model._weights, runtime.arguments(samples.generate(model.inputs, sizes)), None)
+    program, target = model._program, target_of(())
+    options, arguments = program.options, program.checked(samples.generate(model.inputs, sizes))
+    _, steps = run_plan(program, model._weights, arguments, None)
     sections = []
-    for i, stage in enumerate((step.stage for step in steps), start=1):
-        on_device = isinstance(stage, DeviceStage)
-        graph = stage.variant(target).graph if isinstance(stage, DeviceStage) else stage.graph
+    for i, step in enumerate(steps, start=1):
+        notes: dict[str, list[Note]] = {}
+        graph: Graph = step.graph
+        if not step.on_host:
+            graph = rewrite(
+                graph, target, optimize=options.optimize, product_type=options.product_type, notes=notes
+            )
+        text = _report(notes) if show_rewrites else numerics.without_surrogates(graph).listing()
         sections.append(
-            f"# stage {i} of {len(steps)}, on the {target if on_device else 'host'}\n{graph.listing()}"
+            f"# stage {i} of {len(steps)}, on the {'host' if step.on_host else target.platform}\n{text}"
         )
     return "\n\n".join(sections)
 
 
+def _report(notes: Mapping[str, Sequence[Note]]) -> str:
+    """A line for each thing that a rewrite did or declined, with a count and the first few ONNX nodes."""
+    considered = {note.subject for phase in notes.values() for note in phase if note.declined}
+    lines = []
+    for phase, happened in notes.items():
+        origins: dict[str, list[str]] = {}
+        for note in happened:
+            if note.rewrite == plain_form.__name__:
+                why = (
+                    "see what was declined above"
+                    if note.subject in considered
+                    else "this target has no other"
+                )
+                what = f"{note.subject} keeps its plain form: {why}"
+            elif note.declined:
+                what = f"{note.rewrite} declined {note.subject}: {note.declined}"
+            else:
+                what = f"{note.rewrite} fired on {note.subject}"
+            origins.setdefault(what, []).append(plain(note.origin))
+        lines += [f"phase {phase}"] * bool(origins)
+        for what, names in origins.items():
+            named = [name for name in dict.fromkeys(names) if name]
+            listed = ", ".join(named[:_MAX_NAMES] + ["..."] * (len(named) > _MAX_NAMES))
+            lines.append(f"  {len(names):4} x {what}{f'  # {listed}' if listed else ''}")
+    return "\n".join(lines) or "no rewrite applies"
+
+
 EMITTERS: dict[str, Callable[[Model, Mapping[str, int]], str]] = {
-    "core": _core,
+    "rewrites": partial(_steps, show_rewrites=True),
+    "core": partial(_steps, show_rewrites=False),
     "jaxpr": lambda model, sizes: str(tracing.trace(model, sizes).jaxpr),
     "stablehlo": lambda model, sizes: tracing.trace(model, sizes).lower().as_text(),
 }

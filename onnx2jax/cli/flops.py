@@ -38,6 +38,8 @@ def _of_node(node: Node) -> Flops:
         case core.ConvTranspose():
             x, kernel = node.inputs
             return _times(core.product(x.shape[:-1]) * kernel.size)
+        case core.Composite(_, body):
+            return _total(body.nodes)
         case core.Scan(body, length):
             return _times(length, _total(body.nodes))
         case core.Cond(if_true, if_false):

@@ -12,6 +12,16 @@ from onnx2jax.core.checks import (
     normalize_axes,
     normalize_axis,
 )
+from onnx2jax.core.composites import (
+    Attention,
+    Composite,
+    Dequantized,
+    Gelu,
+    LayerNorm,
+    Meaning,
+    RmsNorm,
+    composite,
+)
 from onnx2jax.core.containers import OBJECT, Boxed, Item, Kind, Maybe, Tail, TensorList, tensors_in
 from onnx2jax.core.control import (
     Body,
@@ -52,6 +62,7 @@ from onnx2jax.core.elementwise import (
     Select,
     Unary,
     UnaryName,
+    WithGradient,
     binary,
     bitcast,
     broadcast_together,
@@ -70,6 +81,7 @@ from onnx2jax.core.elementwise import (
     maximum,
     minimum,
     not_equal,
+    rounded,
     rsqrt,
     sigmoid,
     sqrt,
@@ -78,6 +90,7 @@ from onnx2jax.core.elementwise import (
     unary,
     where,
     widen,
+    with_gradient,
 )
 from onnx2jax.core.errors import (
     DynamicShapeError,
@@ -89,6 +102,7 @@ from onnx2jax.core.errors import (
     UnsupportedError,
 )
 from onnx2jax.core.escape import Barrier, Bilinear, Custom, Host, host, runs_on_host, stored
+from onnx2jax.core.evaluator import evaluate_in_numpy, precompute
 from onnx2jax.core.graph import (
     MAX_FOLDED_SIZE,
     Constant,
@@ -104,7 +118,6 @@ from onnx2jax.core.graph import (
     apply,
     apply_many,
     holds_dims,
-    precompute,
 )
 from onnx2jax.core.indexing import (
     DynamicSlice,
@@ -150,6 +163,7 @@ from onnx2jax.core.layout import (
     without,
 )
 from onnx2jax.core.linear import Conv, ConvTranspose, Det, Dot, Fft, conv, det, dot, fft, matmul
+from onnx2jax.core.rebuilding import Rule, RuleMaker, apply_rule, detached, inline, rebuild, replay
 from onnx2jax.core.reduction import (
     ArgReduce,
     Axes,

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from onnx2jax.core.checks import check_shape
+from onnx2jax.core.composites import Composite
 from onnx2jax.core.dim import Size
 from onnx2jax.core.dtypes import BOOL
 from onnx2jax.core.elementwise import Binary, IntegerPow, Unary
@@ -147,7 +148,7 @@ def _may_spoil_gradient(node: Node) -> bool:
             operands = node.inputs[1:]
         case Unary(name) | Binary(name) if name in _SINGULAR:
             operands = node.inputs
-        case IntegerPow() | Det() | Custom() | Cond() | Scan() | Grad():
+        case IntegerPow() | Det() | Custom() | Cond() | Scan() | Grad() | Composite():
             operands = node.inputs
         case _:
             return False

@@ -29,6 +29,7 @@ STRING: DType = np.dtype(object)
 
 # The float types that arithmetic is done in. The narrower ones only store quantized values.
 STANDARD_FLOATS = (FLOAT16, BFLOAT16, FLOAT32, FLOAT64)
+HALF_FLOATS = frozenset((FLOAT16, BFLOAT16))
 
 _NAMES = """float32 uint8 int8 uint16 int16 int32 int64 object bool float16 float64 uint32 uint64 complex64
     complex128 bfloat16 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz uint4 int4 float4_e2m1fn

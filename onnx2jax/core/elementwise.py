@@ -20,7 +20,7 @@ from onnx2jax.core.sources import constant
 UnaryName: TypeAlias = Literal[
     "neg", "abs", "sign", "not", "floor", "ceil", "round", "sqrt", "rsqrt", "exp", "expm1", "log", "log1p",
     "logistic", "erf", "erfc", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh",
-    "acosh", "atanh", "real", "imag", "stop_gradient",
+    "acosh", "atanh", "real", "imag", "stop_gradient", "rounded",
 ]  # fmt: skip
 BinaryName: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "pow", "max", "min", "logaddexp", "and", "or", "xor", "shift_left",
@@ -72,7 +72,7 @@ _NUMPY: dict[str, Callable[..., Array | None]] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "div": _divide, "pow": np.power, "max": np.maximum,
     "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
     "rem": lambda a, b: np.fmod(a, b) if b.all() else None, "rsqrt": lambda a: 1 / np.sqrt(a),
-    "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
+    "rounded": np.asarray, "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
 }  # fmt: skip
 _SYMBOLIC: dict[str, Callable[..., Size]] = {
     "neg": operator.neg, "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": _divide_sizes,
@@ -101,7 +101,7 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Unary(Elementwise):
-    """`round` goes to the nearest even number on ties."""
+    """`round` goes to the nearest even number on ties. For `rounded`, see the function of that name."""
 
     name: UnaryName
     folds_dims = True
@@ -181,7 +181,10 @@ class Select(Elementwise):
 
 @dataclass(frozen=True)
 class Convert(Elementwise):
-    """Floats round to the nearest float, and truncate to integers, saturating. Integers wrap."""
+    """Floats round to the nearest float, and truncate to integers, saturating. Integers wrap.
+
+    A conversion to 16-bit floats only declares the type: see `rounded` for where such values round.
+    """
 
     dtype: DType
     folds_dims = True
@@ -201,7 +204,19 @@ class Convert(Elementwise):
             low, high = dtypes.finite_range(self.dtype)
             if not ((x.astype(FLOAT64) >= low) & (x.astype(FLOAT64) < high)).all():
                 return None
-        return x.astype(self.dtype)
+        return x if self.dtype == dtypes.FLOAT16 else x.astype(self.dtype)
+
+
+@dataclass(frozen=True)
+class WithGradient(Elementwise):
+    """The first operand, with the derivatives of the second, which is a float that only gradients read.
+
+    The first may be a quantized tensor, which in JAX can have no gradient of its own.
+    """
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        y, surrogate = operands
+        return TensorType(y.dtype, common_shape("a surrogate", y.shape, surrogate.shape))
 
 
 @dataclass(frozen=True)
@@ -252,6 +267,24 @@ def convert(x: Value, dtype: DType) -> Value:
 def widen(x: Value) -> Value:
     """`x` in at least float32."""
     return convert(x, dtypes.at_least_float32(x.dtype))
+
+
+def rounded(x: Value) -> Value:
+    """`x` with no more precision than its type has, as an explicit Cast takes and gives it.
+
+    Otherwise 16-bit floats are computed in float32, until a product, a convolution or an output takes them.
+    """
+    if x.dtype not in dtypes.HALF_FLOATS:
+        return x
+    return unary("rounded", x) if x.data is None else constant(x.data, x.dtype)
+
+
+def with_gradient(y: Value, surrogate: Value) -> Value:
+    """See WithGradient."""
+    if y.data is not None:
+        return y
+    dtype = y.dtype if y.dtype in dtypes.STANDARD_FLOATS else FLOAT32
+    return apply(WithGradient(), y, convert(surrogate, dtype))
 
 
 def bitcast(x: Value, dtype: DType) -> Value:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -19,7 +19,7 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core.dim import Dim, Shape, Size, is_static, product, static
-from onnx2jax.core.dtypes import STRING, Array, DType, dtype_name, is_float
+from onnx2jax.core.dtypes import FLOAT32, HALF_FLOATS, STRING, Array, DType, dtype_name, is_float
 from onnx2jax.core.text import plain
 
 MAX_FOLDED_SIZE = 1024
@@ -53,9 +53,17 @@ class Op:
         """The result in NumPy, or None to leave the work to run time."""
         return None
 
+    @property
+    def bodies(self) -> dict[str, Graph]:
+        """The graphs among its attributes, by name."""
+        return {name: x for name, x in vars(self).items() if isinstance(x, Graph)}
+
 
 class Node:
+    """One use of an op. A pattern matches it as `Node(op, inputs)`."""
+
     __slots__ = ("inputs", "op", "origin", "outputs", "serial", "varies")
+    __match_args__ = ("op", "inputs")
 
     def __init__(self, op: Op, inputs: tuple[Value, ...], types: Iterable[TensorType]) -> None:
         if (charge := meter.get()) is not None:
@@ -77,10 +85,11 @@ class Value:
     """A tensor in the core graph. Its operators broadcast as NumPy's do, but never promote types.
 
     `data` holds the elements if they are known; symbolic ones are Dims in an object array.
-    `==` is identity: use `core.equal` for elements.
+    `==` is identity: use `core.equal` for elements. A pattern matches it as `Value(op, inputs)`.
     """
 
     __slots__ = ("data", "node", "type")
+    __match_args__ = ("op", "inputs")
     __array_ufunc__ = None  # so that NumPy scalars defer to the reflected operators
 
     def __init__(self, node: Node, type_: TensorType) -> None:
@@ -91,6 +100,10 @@ class Value:
     @property
     def op(self) -> Op:
         return self.node.op
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.node.inputs
 
     @property
     def dtype(self) -> DType:
@@ -243,7 +256,7 @@ def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
     if data is not None and not isinstance(op, Constant | core.Broadcast):  # rewrites look for broadcasts
         op, inputs = Constant(data, types.dtype), ()
     outputs = Node(op, inputs, (types,)).outputs
-    outputs[0].data = data
+    outputs[0].data = None if data is None else _settled(data, types.dtype)
     return outputs
 
 
@@ -251,34 +264,27 @@ def apply(op: Op, *inputs: Value) -> Value:
     return apply_many(op, *inputs)[0]
 
 
-def precompute(value: Value) -> Value:
-    """`value` as a constant, if NumPy can compute it: for a table larger than `apply` folds."""
-    if value.data is not None or value.node.varies:
-        return value
-    known: dict[Value, Value] = {}
-    for node in ancestors([value]):
-        result, *others = node.outputs
-        inputs = [known[x] for x in node.inputs]
-        data = None if others else _fold(node.op, inputs, result.type, MAX_PRECOMPUTED_SIZE)
-        if data is None:
-            return value
-        known[result] = apply(Constant(data, result.dtype))
-    return known[value]
-
-
-def _fold(op: Op, inputs: Sequence[Value], result: TensorType, limit: int = MAX_FOLDED_SIZE) -> Array | None:
+def _fold(op: Op, inputs: Sequence[Value], result: TensorType) -> Array | None:
+    """As at run time, 16-bit floats are computed in float32, and the result is left unrounded."""
     if isinstance(op, Constant):
-        return _settled(op.value, op.dtype)
-    arrays = [x.data for x in inputs if x.data is not None]
-    if len(arrays) < len(inputs) or not is_static(result.shape):
+        return op.value
+    if any(x.data is None for x in inputs) or not is_static(result.shape):
         return None
-    if max(static((product(result.shape), *result.shape))) > limit:
+    if max(static((product(result.shape), *result.shape))) > MAX_FOLDED_SIZE:
         return None
     if any(holds_dims(x) and (is_float(x.dtype) or not op.folds_dims) for x in inputs):
         return None  # arithmetic on Dims is integer arithmetic
     with np.errstate(all="ignore"):
-        data = op.fold(*arrays)
-    return None if data is None else _settled(np.asarray(data), result.dtype)
+        data = op.fold(*map(_unrounded, inputs))
+    dtype = FLOAT32 if result.dtype in HALF_FLOATS else result.dtype
+    return None if data is None else _settled(np.asarray(data), dtype)
+
+
+def _unrounded(x: Value) -> Array:
+    """The known elements, and those of a 16-bit float as precisely as its constant has them."""
+    data = _fold(x.op, x.inputs, x.type) if x.dtype in HALF_FLOATS else x.data
+    assert data is not None
+    return _settled(data, FLOAT32) if x.dtype in HALF_FLOATS else data
 
 
 def _settled(data: Array, dtype: DType) -> Array:
@@ -316,6 +322,18 @@ class Graph:
     def nodes(self) -> list[Node]:
         return ancestors(self.outputs, set(self.inputs))
 
+    def all_nodes(self) -> Iterator[Node]:
+        """With those inside bodies, at any depth."""
+        for node in self.nodes:
+            yield node
+            for body in node.op.bodies.values():
+                yield from body.all_nodes()
+
+    @cached_property
+    def weights(self) -> tuple[str, ...]:
+        """The names of those that it reads."""
+        return tuple(node.op.name for node in self.nodes if isinstance(node.op, Weight))
+
     @cached_property
     def users(self) -> dict[Value, list[Node | None]]:
         """Each value's uses. None stands for a use as an output."""
@@ -343,12 +361,12 @@ class Graph:
         return [*lines, f"outputs {', '.join(names[y] for y in self.outputs)}"]
 
     def listing(self) -> str:
-        """A line per node, with the bodies of loops and branches indented beneath theirs."""
+        """A line per node, with the bodies of loops, branches and composites indented beneath theirs."""
         first, *middle, last = self._lines()
         lines = [first]
         for node, line in zip(self.nodes, middle, strict=True):
             lines.append(f"{line}  # {plain(node.origin)}" if node.origin else line)
-            for body in (x for x in vars(node.op).values() if isinstance(x, Graph)):
+            for body in node.op.bodies.values():
                 lines.extend(f"    {inner}" for inner in body.listing().splitlines())
         return "\n".join([*lines, last])
 

@@ -41,14 +41,16 @@ class _Convolution(Op):
     dilations: tuple[int, ...]
     pads: tuple[tuple[Size, Size], ...]
     groups: int = 1
+    dtype: DType | None = None  # to accumulate in, if not the operands'
 
-    def _check(self, x: TensorType, kernel: TensorType, channels: Size, grouped: Size) -> None:
+    def _checked_dtype(self, x: TensorType, kernel: TensorType, channels: Size, grouped: Size) -> DType:
         check_kind("a convolution", x, "if")
         common_dtype("a convolution", x, kernel)
         if differ(x.shape[-1], channels):
             raise ShapeError(f"the input has {x.shape[-1]} channels, but the kernel expects {channels}")
         if differ(grouped % self.groups, 0):
             raise ShapeError(f"{grouped} channels cannot be split into {self.groups} groups")
+        return x.dtype if self.dtype is None else self.dtype
 
 
 @dataclass(frozen=True)
@@ -57,9 +59,9 @@ class Conv(_Convolution):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, kernel = operands
-        self._check(x, kernel, kernel.shape[-2] * self.groups, kernel.shape[-1])
+        dtype = self._checked_dtype(x, kernel, kernel.shape[-2] * self.groups, kernel.shape[-1])
         axes = zip(x.shape[1:-1], kernel.shape[:-2], self.strides, self.dilations, self.pads, strict=True)
-        return TensorType(x.dtype, (x.shape[0], *(window_count(*axis) for axis in axes), kernel.shape[-1]))
+        return TensorType(dtype, (x.shape[0], *(window_count(*axis) for axis in axes), kernel.shape[-1]))
 
 
 @dataclass(frozen=True)
@@ -72,12 +74,12 @@ class ConvTranspose(_Convolution):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, kernel = operands
-        self._check(x, kernel, kernel.shape[-2], kernel.shape[-2])
+        dtype = self._checked_dtype(x, kernel, kernel.shape[-2], kernel.shape[-2])
         axes = zip(x.shape[1:-1], kernel.shape[:-2], self.strides, self.dilations, self.pads, strict=True)
         space = [
             (n - 1) * stride + (k - 1) * step + 1 - low - high for n, k, stride, step, (low, high) in axes
         ]
-        return TensorType(x.dtype, check_sizes((x.shape[0], *space, kernel.shape[-1] * self.groups)))
+        return TensorType(dtype, check_sizes((x.shape[0], *space, kernel.shape[-1] * self.groups)))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from onnx2jax.core.checks import check_sizes
 from onnx2jax.core.dim import Dim, Shape, Size
-from onnx2jax.core.dtypes import FLOAT64, INT64, STANDARD_FLOATS, STRING, UINT32, Array, DType
+from onnx2jax.core.dtypes import FLOAT64, HALF_FLOATS, INT64, STANDARD_FLOATS, STRING, UINT32, Array, DType
 from onnx2jax.core.graph import Constant, Op, Parameter, TensorType, Value, apply
 from onnx2jax.core.layout import broadcast_to
 
@@ -61,6 +61,8 @@ def constant(value: object, dtype: DType | None = None) -> Value:
     if dtype is None:
         symbolic = array.dtype == STRING and any(isinstance(x, Dim) for x in array.flat)
         dtype = INT64 if symbolic else array.dtype
+    if dtype in HALF_FLOATS and array.dtype.kind in "iu":  # a count may be too large for 16 bits
+        array = array.astype(FLOAT64)
     if array.dtype not in (dtype, STRING) and not (array.dtype == FLOAT64 and dtype in STANDARD_FLOATS):
         with np.errstate(all="ignore"):
             array = array.astype(dtype)

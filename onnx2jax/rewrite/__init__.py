@@ -1,54 +1,70 @@
-"""From a core graph to a faster one that computes the same, in a file per rewrite."""
+"""From a core graph to a faster one that computes the same, in named phases.
 
-from functools import partial, reduce
-from typing import Literal, TypeAlias
+In each phase the target's own rewrites run first, and then the common ones, each as one pass.
+"""
 
-from onnx2jax.core import Graph
+from collections.abc import Mapping, Sequence
+
+from onnx2jax import core, numerics
+from onnx2jax.core import Graph, Node, Value
 from onnx2jax.core.dtypes import DType
-from onnx2jax.rewrite.attention import block_attention
-from onnx2jax.rewrite.autocast import autocast
-from onnx2jax.rewrite.byte_products import byte_products
-from onnx2jax.rewrite.few_rows import few_rows
-from onnx2jax.rewrite.fold_affine import fold_affine
-from onnx2jax.rewrite.fusion_limits import repeat_broadcasts, store_reduced
-from onnx2jax.rewrite.integer_products import integer_products
-from onnx2jax.rewrite.late_division import divide_late
-from onnx2jax.rewrite.layout import sink_transposes
-from onnx2jax.rewrite.shared_heads import share_heads
-from onnx2jax.rewrite.simplify import simplify
-from onnx2jax.rewrite.spelled_softmax import recognise_softmax
-from onnx2jax.rewrite.strategies import cpu_strategies
-from onnx2jax.rewrite.transform import RuleMaker, apply_rule
+from onnx2jax.rewrite import cpu, gpu
+from onnx2jax.rewrite.common.fold_affine import fold_affine
+from onnx2jax.rewrite.common.integer_products import integer_products
+from onnx2jax.rewrite.common.layout import sink_transposes
+from onnx2jax.rewrite.common.recognise import recognise
+from onnx2jax.rewrite.common.shared_heads import share_heads
+from onnx2jax.rewrite.common.simplify import simplify
+from onnx2jax.rewrite.rules import Note, Rewrite, Site, apply_rewrite
+from onnx2jax.rewrite.target import Target
 
-Target: TypeAlias = Literal["cpu", "accelerator"]
 
-_EVERYWHERE: tuple[RuleMaker, ...] = (simplify, recognise_softmax, sink_transposes, simplify, fold_affine)
-_BY_TARGET: dict[Target, tuple[RuleMaker, ...]] = {
-    "cpu": (
-        byte_products,
-        integer_products,
-        cpu_strategies,
-        few_rows,
-        block_attention,
-        store_reduced,
-        divide_late,
-        share_heads,
-        simplify,
-        repeat_broadcasts,
-    ),
-    "accelerator": (integer_products, share_heads),
+def plain_form(node: Node, site: Site) -> Value | None:
+    """Replaces a composite with its body, once the target has had its choice of forms."""
+    return core.inline(node.op, node.inputs) if isinstance(node.op, core.Composite) else None
+
+
+_COMMON: Mapping[str, Sequence[Rewrite]] = {
+    "recognise": (simplify, recognise),
+    "heads": (share_heads,),
+    "forms": (plain_form,),
+    "layout": (sink_transposes, simplify, fold_affine),
+    "integers": (integer_products,),
+    "kernels": (),
+    "storage": (),
 }
+_OWN = {"cpu": cpu.REWRITES, "gpu": gpu.REWRITES, "tpu": gpu.REWRITES}
 
 
-def rewrite(graph: Graph, target: Target, optimize: bool = True, product_type: DType | None = None) -> Graph:
-    """With `product_type`, float products take operands of that 16-bit type."""
-    if optimize:
-        graph = normalized(graph)
+def rewrite(
+    graph: Graph,
+    target: Target,
+    *,
+    optimize: bool = True,
+    product_type: DType | None = None,
+    notes: dict[str, list[Note]] | None = None,
+) -> Graph:
+    """The graph to lower. With `product_type`, float products take operands of that 16-bit type.
+
+    `notes` is filled with what happened in each phase.
+    """
+
+    def run(graph: Graph, *phases: str) -> Graph:
+        for phase in phases:
+            for each in (*_OWN[target.platform].get(phase, ()), *_COMMON[phase]):
+                if optimize or each is plain_form:
+                    log = None if notes is None else notes.setdefault(phase, [])
+                    graph = apply_rewrite(graph, each, target, log)
+        return graph
+
+    graph = run(numerics.trace_surrogates(graph), "recognise", "heads", "forms", "layout")
     if product_type is not None:
-        graph = apply_rule(graph, partial(autocast, product_type))
-    return reduce(apply_rule, _BY_TARGET[target], graph) if optimize else graph
+        graph = numerics.autocast(graph, product_type)
+    return numerics.widen_halves(run(graph, "integers", "kernels", "storage"), target.stores_halves)
 
 
-def normalized(graph: Graph) -> Graph:
-    """After the rewrites that suit every target."""
-    return reduce(apply_rule, _EVERYWHERE, graph)
+def normalized(graph: Graph, target: Target) -> Graph:
+    """With no composites, and in the layout that the later phases get."""
+    for each in (simplify, plain_form, *_COMMON["layout"]):
+        graph = apply_rewrite(graph, each, target)
+    return graph

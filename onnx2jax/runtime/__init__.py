@@ -1,1 +1,1 @@
-"""Runs a model: checks a call's inputs, plans its stages, prepares weights and compiles."""
+"""Runs a model. A call goes from `model.py` through `call.py` and `executable.py` to XLA."""

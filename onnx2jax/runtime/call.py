@@ -1,123 +1,149 @@
-"""One call of a model, from its arguments to its outputs."""
+"""One call of a model: it checks the arguments, finds the plan for their signature, and runs its steps."""
 
-import inspect
-import warnings
+import weakref
 from collections.abc import Hashable, Mapping, Sequence
 
 import jax
+import numpy as np
 
-from onnx2jax import core
-from onnx2jax.core import InputError, ShapeError
+from onnx2jax.core import ShapeError, TensorType, Undecided
 from onnx2jax.lowering.types import X64_ADVICE
-from onnx2jax.runtime.inputs import Arguments, key_data
-from onnx2jax.runtime.plan import Ending, Step, plans_for
+from onnx2jax.runtime.executable import executable_for, execute
+from onnx2jax.runtime.host import run_on_host
+from onnx2jax.runtime.inputs import KEY, Arguments, Tensor, converted, is_traced, key_data, protected
+from onnx2jax.runtime.plan import Position, Step
 from onnx2jax.runtime.planner import Planner
-from onnx2jax.runtime.program import Program, check_names
-from onnx2jax.runtime.weights import Weights
+from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.targets import target_of
+from onnx2jax.runtime.weights import Shortcut, Weights
 
 MANY_SHAPES = 16
-_LIBRARIES = ("onnx2jax", "jax", "contextlib")  # whose frames lie between the user's call and a warning
+_MAX_SHORTCUTS = 64
+_Tracer = jax.core.Tracer
 
 
-class Runtime:
-    """A Program with its plans, and the warnings that it has given. It compares as its Program does."""
+def call(
+    program: Program, weights: Weights, args: Sequence[object], kwargs: Mapping[str, object], key: object
+) -> Sequence[object]:
+    """The outputs. A call like an earlier one that was a single program skips the checks and the plan."""
+    given = (*args, *kwargs.values()) if kwargs else args
+    kinds = _kinds(given, kwargs) if key is None else None
+    if (shortcut := weights.shortcuts.get(kinds)) and (outputs := shortcut(*given)):
+        return outputs
+    inputs = program.named(args, kwargs)
+    arguments = program.checked(inputs)
+    outputs, steps = run_plan(program, weights, arguments, key)
+    if kinds is not None and (shortcut := _shortcut(program, weights, inputs, arguments, steps, outputs)):
+        if len(weights.shortcuts) >= _MAX_SHORTCUTS:
+            weights.shortcuts.clear()
+        weights.shortcuts[kinds] = shortcut
+    return outputs
 
-    def __init__(self, program: Program) -> None:
-        self.program = program
-        self.plans = plans_for(program.digest)
-        self._warned: set[str] = set()
-        self._expansions = 0
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Runtime) and self.program == other.program
-
-    def __hash__(self) -> int:
-        return hash(self.program)
-
-    def __repr__(self) -> str:
-        return repr(self.program)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        return Runtime, (self.program,)
-
-    def named(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
-        names = self.program.positional
-        if len(args) > len(names):
-            raise InputError(f"the model takes {len(names)} inputs ({', '.join(names)}), but got {len(args)}")
-        if twice := kwargs.keys() & names[: len(args)]:
-            raise InputError(f'input "{min(twice)}" is given both by position and by name')
-        return dict(zip(names, args, strict=False)) | dict(kwargs)
-
-    def arguments(self, inputs: Mapping[str, object]) -> Arguments:
-        program = self.program
-        if fixed := inputs.keys() & program.options.constants.keys():
-            raise InputError(f'input "{min(fixed)}" was fixed by load(..., constants=...), so leave it out')
-        check_names("the model has no input", inputs, program.accepted)
-        if missing := [name for name in program.required if name not in inputs]:
-            specs = "; ".join(str(spec) for spec in program.signature[0] if spec.name in missing)
-            raise InputError(f"missing input{'s' if len(missing) > 1 else ''} {specs}")
-        arguments = Arguments(program.options.context, {}, [], {})
-        for name, declared in program.accepted.items():
-            if name in inputs or (declared.kinds[0] == "optional" and name in program.positional):
-                arguments.add(declared, inputs.get(name))
-        return arguments
-
-    def call(self, weights: Weights, arguments: Arguments, key: object) -> tuple[list[object], list[Step]]:
-        """The outputs, and the steps that led to them."""
-        arrays = arguments.arrays
-        arrays.append(key_data(key))
-        taken: list[tuple[Step, Hashable]] = []
-
-        def run(step: Step) -> Hashable:
-            if step.uses_key and key is None:
-                self._warn(
-                    "the model draws random numbers, and without rng_key= every call repeats the same noise"
-                )
-            operands = [arrays[x] if isinstance(x, int) else x for x in step.operands]
-            results = step.stage(weights, operands, arguments.sizes)
-            arrays.extend(results)
-            taken.append((step, step.outcome(results)))
-            return taken[-1][1]
-
-        self._check_types()
-        signature = (tuple(arguments.forms.items()), jax.enable_x64.value)
-        step = self.plans.first_steps.get(signature)
-        while isinstance(step, Step):
-            step = step.following.get(run(step))
-        ending = step or self._plan(
-            Planner(self.program, self.plans, arguments, taken.copy(), run), signature
+def run_plan(
+    program: Program, weights: Weights, arguments: Arguments, key: object
+) -> tuple[Sequence[object], list[Step]]:
+    """The outputs, and the steps that led to them."""
+    if not jax.enable_x64.value and program.uses_float64:
+        program.warn_once(
+            f"the model is float64, but runs in float32. {X64_ADVICE}, or pass dtype=float32 to load"
         )
-        return [assemble(arrays) for assemble in ending.outputs], [step for step, _ in taken]
+    arrays = arguments.arrays
+    arrays[KEY] = key_data(key)
+    can_wait, must_wait = not weights.is_traced and not any(map(is_traced, arrays.values())), False
+    for slot, array in arrays.items():
+        arrays[slot], is_lent = protected(array, can_wait)
+        must_wait |= is_lent
+    steps: list[Step] = []
+    trail: list[Position] = [arguments.signature]
 
-    def _plan(self, planner: Planner, signature: Hashable) -> Ending:
-        self._expansions += 1
-        if self._expansions == MANY_SHAPES:
-            self._warn(
+    def run(step: Step) -> None:
+        if KEY in step.inputs and key is None:
+            program.warn_once(
+                "the model draws random numbers, and without rng_key= every call repeats the same noise"
+            )
+        arrays.update(step.constants)
+        inputs = [arrays[slot] for slot in step.inputs]
+        if step.on_host:
+            results: Sequence[Tensor] = run_on_host(step.graph, inputs, bool(arguments.sizes))
+        else:
+            results = execute(program, step.graph, weights, inputs, arguments.sizes)
+        arrays.update(zip(step.outputs, results, strict=True))
+        steps.append(step)
+        trail.append((step, step.outcome(results)))
+
+    while isinstance(ending := program.plans.following.get(trail[-1]), Step):
+        run(ending)
+    if ending is None:
+        if next(program.expansions) == MANY_SHAPES:
+            program.warn_once(
                 f"the model has been compiled for {MANY_SHAPES} different shapes, and each new one costs a "
-                "compilation. Pad the inputs to a few fixed sizes, with a mask if the model takes one"
+                "compilation. Pad the inputs to a few fixed sizes, with a mask if the model takes one",
             )
         try:
-            return planner.plan(self.plans.first_steps, signature)
-        except core.Undecided as error:
-            raise ShapeError(
-                f"{error}. This cannot be exported with symbolic sizes: give that axis a fixed size"
-            ) from None
+            ending = Planner(program, arguments, trail, run).plan()
+        except Undecided as error:
+            advice = "This cannot be exported with symbolic sizes: give that axis a fixed size"
+            raise ShapeError(f"{error}. {advice}") from None
+    outputs = [assemble(arrays) for assemble in ending]
+    if must_wait:
+        jax.block_until_ready(list(arrays.values()))
+    return outputs, steps
 
-    def _check_types(self) -> None:
-        if not jax.enable_x64.value and self.program.uses_float64:
-            self._warn(
-                f"the model is float64, but runs in float32. {X64_ADVICE}, or pass dtype=float32 to load"
+
+def _kinds(given: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:
+    """All that the checks and the choice of target depend on, or None unless all are concrete arrays."""
+    parts: list[object] = [jax.enable_x64.value, jax.default_device.value, *kwargs]
+    for x in given:
+        if type(x) is np.ndarray:
+            parts += x.shape, x.dtype
+        elif not isinstance(x, _Tracer) and isinstance(x, jax.Array):
+            parts += x.aval, x.sharding
+        else:
+            return None
+    return tuple(parts)
+
+
+def _shortcut(
+    program: Program,
+    weights: Weights,
+    inputs: Mapping[str, object],
+    arguments: Arguments,
+    steps: Sequence[Step],
+    outputs: Sequence[object],
+) -> Shortcut | None:
+    """Repeats a call that is one run of one executable. It gives no outputs where it cannot."""
+    types = {name: form.dtype for name, form in arguments.forms.items() if isinstance(form, TensorType)}
+    if len(steps) != 1 or types.keys() != inputs.keys() or weights.is_traced:
+        return None
+    step, context = steps[0], program.options.context
+    results = [id(arguments.arrays[slot]) for slot in step.outputs]
+    if step.on_host or step.reads or KEY in step.inputs or results != list(map(id, outputs)):
+        return None
+    executable = executable_for(
+        program, step.graph, (target_of((*inputs.values(), *weights.arrays.values())),)
+    )
+    prepared = tuple(weights.prepared(executable.preparation).values())
+    compiled = weakref.ref(executable.direct)  # only the cache keeps it alive
+    places = {(name, 0): (i, name) for i, name in enumerate(inputs)}
+    order = [(*places[slot], arguments.arrays[slot].dtype) for slot in step.inputs if isinstance(slot, tuple)]
+
+    def repeat(*given: Tensor) -> Sequence[object]:
+        arrays, must_wait = [], False
+        for i, name, dtype in order:
+            x = (
+                given[i]
+                if given[i].dtype == dtype == types[name]
+                else converted(name, given[i], types[name], context)
             )
+            x, is_lent = protected(x, can_wait=True)
+            arrays.append(x)
+            must_wait |= is_lent
+        results: Sequence[jax.Array] = direct(*prepared, *arrays) if (direct := compiled()) else ()
+        if not results or isinstance(results[0], _Tracer):  # a trace is on, and its target is unknown
+            return ()
+        if must_wait:
+            results[0].block_until_ready()
+        return results
 
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=_user_level())
-
-
-def _user_level() -> int:
-    """The `stacklevel`, for our caller, of the nearest frame that is the user's."""
-    frame, level = inspect.currentframe(), 0
-    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame, level = frame.f_back, level + 1
-    return level
+    return repeat

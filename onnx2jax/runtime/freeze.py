@@ -1,44 +1,72 @@
-"""Prepares a model's weights ahead of any call."""
+"""Prepares a model's weights ahead of any call, for `Model.frozen`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 
 from onnx2jax import core
+from onnx2jax.core import Graph
 from onnx2jax.rewrite import normalized
-from onnx2jax.rewrite.sample_sizes import with_sample_sizes
-from onnx2jax.runtime.call import Runtime
+from onnx2jax.runtime.call import run_plan
+from onnx2jax.runtime.executable import executable_for
 from onnx2jax.runtime.inputs import Tensor
-from onnx2jax.runtime.stage import DeviceStage, target_of
+from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.targets import target_of
 from onnx2jax.runtime.weights import Weights
+
+# A batch, and a size for the other axes, in each regime that the rewrites tell apart.
+_SAMPLES = ((1, 7), (1, 8), (2, 16), (1024, 1024))
 
 
 def frozen_weights(
-    runtime: Runtime, weights: Weights, inputs: Mapping[str, object] | None
+    program: Program, weights: Weights, inputs: Mapping[str, object] | None
 ) -> dict[str, Tensor]:
     """By expression. A call that wants one that is not here derives it from the weights, as if not frozen."""
-    if inputs is None:
-        stages = [_symbolic_stage(runtime)]
+    target = target_of(weights.arrays.values())
+    if inputs is not None:
+        graphs = [
+            x.graph for x in run_plan(program, weights, program.checked(inputs), None)[1] if not x.on_host
+        ]
     else:
-        steps = runtime.call(weights, runtime.arguments(inputs), None)[1]
-        stages = [step.stage for step in steps if isinstance(step.stage, DeviceStage)]
+        whole = _symbolic_graph(program)
+        graphs = [_with_sample_sizes(normalized(whole, target)) if program.options.optimize else whole]
     frozen: dict[str, Tensor] = {}
-    for stage in stages:
-        variant = stage.variant(target_of(weights.arrays.values()))
-        ready = weights.prepared(variant)
-        derived = (p for p in variant.prepared if not isinstance(p.value.op, core.Weight))
-        frozen |= {p.key: ready[p.key] for p in derived if p.key in ready}
+    for graph in graphs:
+        preparation = executable_for(program, graph, (target,)).preparation
+        ready = weights.prepared(preparation).items()
+        frozen |= {key: x for key, x in ready if not isinstance(preparation.values[key].op, core.Weight)}
     return frozen
 
 
-def _symbolic_stage(runtime: Runtime) -> DeviceStage:
+def _symbolic_graph(program: Program) -> Graph:
     """Everything that the expansion at load could build."""
-    symbolic = runtime.program.expand_symbolic()
-    graph = runtime.program.graph
+    symbolic, graph = program.expand_symbolic(), program.graph
     stuck = [node for node in graph.nodes if not all(name in symbolic.items for name in node.outputs if name)]
     names = [*(y.name for y in graph.outputs), *(name for node in stuck for name in node.inputs)]
-    ends = [x for name in names for x in core.tensors_in(symbolic.items.get(name))] + [
-        x for _, x in symbolic.reads
-    ]
-    nodes = core.ancestors(ends)
-    inputs = tuple(node.outputs[0] for node in nodes if isinstance(node.op, core.Parameter))
-    whole, options = core.Graph(inputs, tuple(ends)), runtime.program.options
-    return DeviceStage(with_sample_sizes(normalized(whole)) if options.optimize else whole, options)
+    ends = [x for name in names for x in core.tensors_in(symbolic.items.get(name))]
+    ends += [x for _, x in symbolic.reads]
+    inputs = [node.outputs[0] for node in core.ancestors(ends) if isinstance(node.op, core.Parameter)]
+    return Graph(tuple(inputs), tuple(ends))
+
+
+def _with_sample_sizes(graph: Graph) -> Graph:
+    """With more outputs: each product of a weight and a symbolic tensor again, at a few sizes. Never run."""
+    inputs, outputs = list(graph.inputs), list(graph.outputs)
+
+    def rule(node: core.Node, operands: Sequence[core.Value]) -> None:
+        op = node.op
+        if not isinstance(op, core.Dot | core.Conv | core.ConvTranspose):
+            return
+        x, weight = operands
+        if weight.node.varies or core.is_static(x.shape) or not core.dtypes.is_float(x.dtype):
+            return
+        if not isinstance(op, core.Dot):
+            op = replace(op, pads=tuple(pair if core.is_static(pair) else (0, 0) for pair in op.pads))
+        for batch, size in _SAMPLES:
+            shape = [n if isinstance(n, int) else size if axis else batch for axis, n in enumerate(x.shape)]
+            inputs.append(core.parameter(core.TensorType(x.dtype, tuple(shape))))
+            with suppress(core.ShapeError):
+                outputs.append(core.apply(op, inputs[-1], weight))
+
+    core.apply_rule(graph, lambda _: rule)
+    return Graph(tuple(inputs), tuple(outputs))

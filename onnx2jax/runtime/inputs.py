@@ -1,7 +1,7 @@
 """Checks and converts the arguments of a call."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 import jax
@@ -17,20 +17,41 @@ from onnx2jax.reader import Declared
 Tensor: TypeAlias = jax.Array | Array
 # What a plan depends on: a tensor's type, a tuple of them for a sequence, or None for an empty optional.
 Form: TypeAlias = TensorType | tuple[TensorType, ...] | None
+# All that a plan depends on: each input's name and form, and whether JAX has 64-bit types on.
+Signature: TypeAlias = tuple[tuple[tuple[str, Form], ...], bool]
+# Where a call keeps an array: an input's name and which of its tensors it is, KEY, or a result's number.
+Slot: TypeAlias = tuple[str, int] | str | int
+KEY: Slot = "key"
+
+_CHEAP_TO_COPY = 2**16  # bytes
 
 
 def is_traced(array: object) -> bool:
     return isinstance(array, jax.core.Tracer)
 
 
+def protected(array: Tensor, can_wait: bool) -> tuple[Tensor, bool]:
+    """An input that its owner may refill once the call returns, and whether the call must first finish.
+
+    JAX reads a NumPy array in place, and later than that. A small one is copied, but not a large one.
+    """
+    if not isinstance(array, np.ndarray):
+        return array, False
+    return (array, True) if can_wait and array.nbytes > _CHEAP_TO_COPY else (array.copy(), False)
+
+
 @dataclass
 class Arguments:
-    """A call's inputs, flattened. `sizes` holds JAX's dims under a shape-polymorphic export."""
+    """A call's checked inputs, and later its results. `sizes` has JAX's dims, in a polymorphic export."""
 
     context: Context | None  # None keeps the declared types, as constants of the program do
-    forms: dict[str, Form]
-    arrays: list[Tensor]
-    sizes: dict[str, int]
+    forms: dict[str, Form] = field(default_factory=dict)
+    arrays: dict[Slot, Tensor] = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def signature(self) -> Signature:
+        return tuple(self.forms.items()), jax.enable_x64.value
 
     def add(self, declared: Declared, given: object) -> None:
         kinds = declared.kinds[1:] if declared.kinds[0] == "optional" else declared.kinds
@@ -41,9 +62,9 @@ class Arguments:
         elif kinds[0] == "sequence":
             if not isinstance(given, list | tuple):
                 raise InputError(f'input "{declared.name}" is a sequence: pass a list of arrays')
-            self.forms[declared.name] = tuple(self._tensor(declared, x, check=False) for x in given)
+            self.forms[declared.name] = tuple(self._tensor(declared, x, i) for i, x in enumerate(given))
         else:
-            self.forms[declared.name] = self._tensor(declared, given, check=True)
+            self.forms[declared.name] = self._tensor(declared, given, 0)
 
     def _boxed(self, declared: Declared, given: object, expected: type) -> TensorType:
         if not isinstance(given, expected):
@@ -52,15 +73,15 @@ class Arguments:
             )
         box = np.empty((), object)
         box[()] = given
-        self.arrays.append(box)
+        self.arrays[declared.name, 0] = box
         return core.OBJECT
 
-    def _tensor(self, declared: Declared, given: object, check: bool) -> TensorType:
+    def _tensor(self, declared: Declared, given: object, index: int) -> TensorType:
         array = _as_array(declared, given)
         dtype = array.dtype if declared.dtype is None else declared.dtype
-        if check:
+        if "sequence" not in declared.kinds:
             _check_shape(declared, array.shape)
-        self.arrays.append(converted(declared.name, array, dtype, self.context))
+        self.arrays[declared.name, index] = converted(declared.name, array, dtype, self.context)
         return TensorType(dtype, tuple(map(self._size, array.shape)))
 
     def _size(self, size: int) -> Size:

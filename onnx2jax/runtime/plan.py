@@ -1,29 +1,25 @@
-"""Plans: what a call with given input shapes does.
+"""Plans: which programs run for a signature, and which integers are read between them.
 
-Most plans are one stage. Where a shape depends on data, a stage ends in a value that is read, and
-what follows depends on it, so a plan is a tree of steps with a branch for each value seen. A call
-walks the tree. Where it leaves it, the model is expanded again, and the new steps are added.
+Most plans are one step. Where a shape depends on data, a step ends in a value that is read, and what
+follows depends on it, so a plan is a tree with a branch for each value seen. A call walks the tree.
+Where it leaves it, the planner expands the model again, and adds the new steps.
 """
 
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import jax
 import numpy as np
 
+from onnx2jax.core import Graph
 from onnx2jax.core.dtypes import Array
 from onnx2jax.runtime.cache import Cache
-from onnx2jax.runtime.inputs import Tensor
-from onnx2jax.runtime.stage import DeviceStage, HostStage
+from onnx2jax.runtime.inputs import Signature, Slot, Tensor
 
-MAX_SIGNATURES = 64
-MAX_STAGES = 256
-MAX_BRANCHES = 64
-
-# Makes one output of the model from the arrays of a call: its inputs, then each step's results.
-Assembler: TypeAlias = Callable[[Sequence[Tensor]], object]
+MAX_PLANNED_NODES = 2**18  # core nodes in one model's plans, at about half a kilobyte each
+_STEP_COST = 8  # nodes that a step itself is worth
 
 
 def concrete(array: Tensor) -> Array | None:
@@ -33,36 +29,41 @@ def concrete(array: Tensor) -> Array | None:
         return None
 
 
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class Step:
-    stage: DeviceStage | HostStage
-    operands: tuple[int | Array, ...]  # positions among the call's arrays, or the arrays themselves
-    uses_key: bool
-    reads: bool  # whether the first result picks the next step
-    following: "Cache[Hashable, Step | Ending]" = field(default_factory=lambda: Cache(MAX_BRANCHES))
+    """One XLA program, or one run of host ops between two."""
+
+    graph: Graph
+    on_host: bool
+    inputs: tuple[Slot, ...]  # where the call keeps each input of the graph
+    outputs: tuple[Slot, ...]  # and where each output goes
+    constants: Mapping[Slot, Array]  # inputs that the plan itself supplies
+    reads: bool  # whether the first output picks the next step
 
     def outcome(self, results: Sequence[Tensor]) -> Hashable:
-        if not self.reads:
-            return ()
-        value = concrete(results[0])
+        value = concrete(results[0]) if self.reads else None
         return None if value is None else tuple(value.flat) if value.dtype == object else value.tobytes()
 
 
-@dataclass(eq=False)
-class Ending:
-    outputs: tuple[Assembler, ...]
+# Makes one output of the model from the arrays of a call.
+Assembler: TypeAlias = Callable[[Mapping[Slot, Tensor]], object]
+Ending: TypeAlias = tuple[Assembler, ...]
+# A place in the tree: a root, or a step and what was read after it.
+Position: TypeAlias = Signature | tuple[Step, Hashable]
 
 
 class Plans:
-    """Shared by all models with one digest, and dropped with the last of them."""
+    """What comes next at each position. All models with one digest share it, and it goes with the last."""
 
     def __init__(self) -> None:
-        self.first_steps: Cache[Hashable, Step | Ending] = Cache(MAX_SIGNATURES)
-        self.stages: Cache[str, DeviceStage] = Cache(MAX_STAGES)
+        self.following: Cache[Position, Step | Ending] = Cache(MAX_PLANNED_NODES)
+        self.graphs: weakref.WeakValueDictionary[str, Graph] = weakref.WeakValueDictionary()
 
-
-_plans: weakref.WeakValueDictionary[str, Plans] = weakref.WeakValueDictionary()
-
-
-def plans_for(digest: str) -> Plans:
-    return _plans.setdefault(digest, Plans())
+    def add(self, position: Position, entry: Step | Ending) -> Step | Ending:
+        """Steps with equal graphs share one, as the trips of a loop do, and only the first pays for it."""
+        cost = _STEP_COST
+        if isinstance(entry, Step) and not entry.on_host:
+            graph = self.graphs.setdefault(entry.graph.digest, entry.graph)
+            cost += len(graph.nodes) * (graph is entry.graph)
+            entry = replace(entry, graph=graph)
+        return self.following.add(position, entry, cost)

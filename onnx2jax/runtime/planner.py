@@ -1,77 +1,68 @@
-"""The expansion for a call, on concrete shapes. It runs stages as it goes, whenever an operator reads."""
+"""Makes a plan: it expands the model on a call's shapes, and runs steps when an operator reads a value."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Sequence
+from itertools import count
 from operator import itemgetter
 
-from onnx2jax import core
+from onnx2jax import core, numerics
 from onnx2jax.core import DynamicShapeError, Graph, Item, Node, Undecided, Value, dtypes
 from onnx2jax.core.dtypes import Array
 from onnx2jax.expand import Expansion
 from onnx2jax.lowering import sub_byte
-from onnx2jax.rewrite.transform import detached
-from onnx2jax.runtime.cache import Cache
-from onnx2jax.runtime.inputs import Arguments, Tensor, is_traced, item_of, types_in
-from onnx2jax.runtime.plan import Assembler, Ending, Plans, Step, concrete
+from onnx2jax.runtime.inputs import KEY, Arguments, Slot, is_traced, item_of, types_in
+from onnx2jax.runtime.plan import Assembler, Ending, Position, Step, concrete
 from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.stage import DeviceStage, HostStage
 from onnx2jax.runtime.unchecked import Unchecked, mark_failures
-
-# Adds a step's results to the call's arrays, and returns its outcome.
-Runner = Callable[[Step], Hashable]
 
 
 class Planner:
-    """A Resolver. Expansion is deterministic, so it first meets again the steps already `taken`."""
+    """A Resolver. Expansion is deterministic, so it first meets again the steps that are on the `trail`.
+
+    `run` runs a new step, and extends the trail.
+    """
 
     can_read = True
 
     def __init__(
-        self,
-        program: Program,
-        plans: Plans,
-        arguments: Arguments,
-        taken: list[tuple[Step, Hashable]],
-        run: Runner,
+        self, program: Program, arguments: Arguments, trail: list[Position], run: Callable[[Step], None]
     ) -> None:
-        self._program, self._plans, self._arguments, self._run = program, plans, arguments, run
-        self._taken = iter(taken)
+        self._program, self._arguments, self._trail, self._run = program, arguments, trail, run
         self._expansion = Expansion(program.operators)
         self._key = core.parameter(core.KEY)
-        self._places: dict[Value, int | Array] = {}  # where the call has each value that is computed
+        self._slots: dict[Value, Slot] = {self._key: KEY}  # where the call has each value that is computed
+        self._fed: dict[Slot, Array] = {}
         self._unchecked: list[Unchecked] = []
-        self._count = 0
+        self._numbers = count()
         self.steps = 0
 
-    def plan(self, branches: "Cache[Hashable, Step | Ending]", signature: Hashable) -> Ending:
-        self._branches, self._outcome = branches, signature
+    def plan(self) -> Ending:
         items = self._program.known_items()
         for name, form in self._arguments.forms.items():
             values = [core.parameter(type_, name) for type_ in types_in(form)]
-            self._place(values)
+            self._slots.update((x, (name, i)) for i, x in enumerate(values))
             items[name] = item_of(self._program.accepted[name], form, iter(values))
-        self._place([self._key])
         with core.within(core.Scope(self, self._key)):
             graph = self._program.graph
             results = self._expansion.results(graph, self._expansion.run(graph, items))
             outputs = [self._rounded(y) for y in mark_failures(graph, results, self._unchecked)]
         self._compute([value for item in outputs for value in core.tensors_in(item)], final=True)
-        ending = Ending(tuple(map(self._assembler, outputs)))
-        self._branches.add(self._outcome, ending)
+        ending = tuple(map(self._assembler, outputs))
+        self._program.plans.add(self._trail[-1], ending)
         return ending
 
     def read(self, value: Value, optional: bool) -> Array | None:
-        needed = core.ancestors([value], self._places)
+        needed = core.ancestors([value], self._slots)
         if any(isinstance(node.op, core.Parameter) for node in needed):
             raise Undecided("a value is needed that changes inside a loop")
         self._compute([value, *self._frontier(needed)], reads=True)
-        data = concrete(self._array(value))
+        data = concrete(self._arguments.arrays[self._slots[value]])
         if data is None and not optional:
             raise self._traced_error(value)
         return None if data is None else data.astype(value.dtype)
 
     def keep(self, values: Sequence[Value]) -> None:
         for group in (values[:1], values[1:]):
-            needed = core.ancestors(group, self._places)
+            needed = core.ancestors(group, self._slots)
             if not any(isinstance(node.op, core.Parameter) for node in needed):
                 self._compute([*(x for x in group if x.node.varies), *self._frontier(needed, values)])
 
@@ -81,26 +72,19 @@ class Planner:
 
     def feed(self, array: Array) -> Value:
         value = core.parameter(core.TensorType(array.dtype, array.shape))
-        self._places[value] = array
+        self._slots[value] = slot = next(self._numbers)
+        self._fed[slot] = array
         return value
 
     def invent(self) -> core.Dim:
         raise Undecided("a size depends on a value that cannot be read here")
 
-    def _place(self, values: Sequence[Value]) -> None:
-        for value in values:
-            self._places[value] = self._count
-            self._count += 1
-
-    def _array(self, value: Value) -> Tensor:
-        place = self._places[value]
-        return self._arguments.arrays[place] if isinstance(place, int) else place
-
     def _frontier(self, computed: list[Node], own: Sequence[Value] = ()) -> list[Value]:
-        """What later stages will want of these nodes. Only for speed: what it misses is computed again."""
+        """What later steps will want of these nodes. Only for speed: what it misses is computed again."""
         inside = {y for node in computed for y in node.outputs if node.varies}
+        inside -= numerics.quantized_values(computed)
         live = [*self._expansion.live_values(), *own]
-        later = core.ancestors(live, inside | self._places.keys())
+        later = core.ancestors(live, inside | self._slots.keys())
         wanted = {*live, *(x for node in later for x in node.inputs)}
         # The reading operator's own values are not live yet, and a loop is costly to repeat.
         wanted.update(y for node in computed if isinstance(node.op, core.Scan) for y in node.outputs)
@@ -108,11 +92,11 @@ class Planner:
 
     def _compute(self, values: Sequence[Value], *, reads: bool = False, final: bool = False) -> None:
         """Make `values` arrays of the call. With `reads`, the plan branches on the first."""
-        # An input that is an output goes through a stage too, to come out as a JAX array.
-        wanted = [x for x in dict.fromkeys(values) if x not in self._places or (final and not _is_text(x))]
-        if final and all(x in self._places and x.node.inputs for x in wanted):
+        # An input that is an output goes through a step too, to come out as a JAX array.
+        wanted = [x for x in dict.fromkeys(values) if x not in self._slots or (final and not _is_text(x))]
+        if final and all(x in self._slots and x.node.inputs for x in wanted):
             return
-        for on_host, outputs in _alternate(wanted, self._places):
+        for on_host, outputs in _alternate(wanted, self._slots):
             leads = reads and values[0] in outputs
             self._step(
                 sorted(outputs, key=lambda y: y is not values[0]) if leads else outputs, on_host, leads
@@ -121,25 +105,17 @@ class Planner:
             self._step(values[:1], _is_text(values[0]), True)
 
     def _step(self, outputs: Sequence[Value], on_host: bool, reads: bool) -> None:
-        step, outcome = next(self._taken, (None, None))
-        if step is None:
-            nodes = core.ancestors(outputs, self._places)
-            inputs = tuple(
-                {x: None for x in (*(x for n in nodes for x in n.inputs), *outputs) if x in self._places}
-            )
-            stage = self._stage(detached(Graph(inputs, tuple(outputs))), on_host)
-            step = Step(stage, tuple(self._places[x] for x in inputs), self._key in inputs, reads)
-            known = self._branches.add(self._outcome, step)
-            step = known if isinstance(known, Step) else step
-            outcome = self._run(step)
+        slots = tuple(next(self._numbers) for _ in outputs)
         self.steps += 1
-        self._place(outputs)
-        self._branches, self._outcome = step.following, outcome
-
-    def _stage(self, graph: Graph, on_host: bool) -> DeviceStage | HostStage:
-        if on_host:
-            return HostStage(graph)
-        return self._plans.stages.add(graph.digest, DeviceStage(graph, self._program.options))
+        if self.steps == len(self._trail):
+            operands = [x for node in core.ancestors(outputs, self._slots) for x in node.inputs]
+            inputs = {x: self._slots[x] for x in (*operands, *outputs) if x in self._slots}
+            graph = core.detached(Graph(tuple(inputs), tuple(outputs)))
+            fed = {slot: self._fed[slot] for slot in inputs.values() if slot in self._fed}
+            step = Step(graph, on_host, tuple(inputs.values()), slots, fed, reads)
+            known = self._program.plans.add(self._trail[-1], step)
+            self._run(known if isinstance(known, Step) else step)
+        self._slots.update(zip(outputs, slots, strict=True))
 
     def _rounded(self, item: Item) -> Item:
         dtype = self._program.options.product_type
@@ -157,11 +133,10 @@ class Planner:
             case core.TensorList():
                 parts = [self._assembler(x) for x in item.items]
                 return lambda arrays: [part(arrays) for part in parts]
-        place = self._places[item.value if isinstance(item, core.Boxed) else item]
-        assert isinstance(place, int)
+        slot = self._slots[item.value if isinstance(item, core.Boxed) else item]
         if isinstance(item, Value) and (dtype := item.dtype) in sub_byte.CARRIERS:
-            return lambda arrays: sub_byte.exposed(arrays[place], dtype)
-        return (lambda arrays: arrays[place][()]) if isinstance(item, core.Boxed) else itemgetter(place)
+            return lambda arrays: sub_byte.exposed(arrays[slot], dtype)
+        return (lambda arrays: arrays[slot][()]) if isinstance(item, core.Boxed) else itemgetter(slot)
 
     def _traced_error(self, value: Value) -> DynamicShapeError | Undecided:
         sources = {
@@ -171,7 +146,7 @@ class Planner:
         }
         if self._arguments.sizes and not sources:
             return Undecided("a value is needed that depends on symbolic sizes")
-        inputs = [name for name, x in sources.items() if is_traced(self._array(x))]
+        inputs = [name for name, x in sources.items() if is_traced(self._arguments.arrays[self._slots[x]])]
         ways = "Call the model outside jax.jit and jax.vmap, or end it earlier with load(..., outputs=[...])"
         if not inputs:
             cause = "rng_key or the weights" if self._key in core.Graph((), (value,)).users else "the weights"
@@ -187,7 +162,7 @@ def _is_text(value: Value) -> bool:
     return value.dtype == dtypes.STRING
 
 
-def _alternate(outputs: Sequence[Value], done: "dict[Value, int | Array]") -> list[tuple[bool, list[Value]]]:
+def _alternate(outputs: Sequence[Value], done: Container[Value]) -> list[tuple[bool, list[Value]]]:
     """Splits the work into runs on the device and on the host, and gives the outputs of each."""
     nodes = core.ancestors(outputs, done)
     runs: dict[Node, int] = {}  # even on the device, odd on the host

@@ -2,9 +2,12 @@
 
 import difflib
 import hashlib
+import itertools
 import pickle
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, replace
+import warnings
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +20,12 @@ from onnx2jax.reader import Declared, OnnxGraph, OnnxModel, pruned
 from onnx2jax.runtime.custom import custom_operator
 from onnx2jax.runtime.inputs import Arguments, item_of, types_in
 from onnx2jax.runtime.options import DeclaredShape, Options
+from onnx2jax.runtime.plan import Plans
 from onnx2jax.runtime.specs import TensorSpec, spec_of
+from onnx2jax.runtime.targets import callers
+
+_LIBRARIES = ("onnx2jax", "jax", "contextlib")  # whose frames lie between the user's call and a warning
+_PLANS: weakref.WeakValueDictionary[str, Plans] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -43,6 +51,8 @@ class Program:
     roles: WeightRoles
     types: Mapping[str, TensorType]  # of the params and buffers
     arrays: Mapping[str, Array]  # all other weights: constants of the program, or unused
+    expansions: Iterator[int] = field(default_factory=lambda: itertools.count(1))  # counts those for calls
+    _warned: set[str] = field(default_factory=set)
 
     @staticmethod
     def create(
@@ -105,6 +115,38 @@ class Program:
         return any(
             x.dtype is not None and x.dtype in (core.dtypes.FLOAT64, core.dtypes.COMPLEX128) for x in ends
         )
+
+    @cached_property
+    def plans(self) -> Plans:
+        return _PLANS.setdefault(self.digest, Plans())
+
+    def named(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
+        names = self.positional
+        if len(args) > len(names):
+            raise InputError(f"the model takes {len(names)} inputs ({', '.join(names)}), but got {len(args)}")
+        if twice := kwargs.keys() & names[: len(args)]:
+            raise InputError(f'input "{min(twice)}" is given both by position and by name')
+        return dict(zip(names, args, strict=False)) | dict(kwargs)
+
+    def checked(self, inputs: Mapping[str, object]) -> Arguments:
+        if fixed := inputs.keys() & self.options.constants.keys():
+            raise InputError(f'input "{min(fixed)}" was fixed by load(..., constants=...), so leave it out')
+        check_names("the model has no input", inputs, self.accepted)
+        if missing := [name for name in self.required if name not in inputs]:
+            specs = "; ".join(str(spec) for spec in self.signature[0] if spec.name in missing)
+            raise InputError(f"missing input{'s' if len(missing) > 1 else ''} {specs}")
+        arguments = Arguments(self.options.context)
+        for name, declared in self.accepted.items():
+            if name in inputs or (declared.kinds[0] == "optional" and name in self.positional):
+                arguments.add(declared, inputs.get(name))
+        return arguments
+
+    def warn_once(self, message: str) -> None:
+        """The warning points to the user's own line."""
+        if message not in self._warned:
+            self._warned.add(message)
+            ours = itertools.takewhile(lambda frame: frame[0].partition(".")[0] in _LIBRARIES, callers())
+            warnings.warn(message, stacklevel=len(list(ours)) + 1)
 
     def known_items(self) -> dict[str, Item]:
         """Weights and constants, by their tensors' names."""
@@ -204,8 +246,8 @@ def _selected(model: OnnxModel, options: Options) -> OnnxGraph:
 
 
 def _constant_item(declared: Declared, given: object) -> Item:
-    arguments = Arguments(None, {}, [], {})
+    arguments = Arguments(None)
     arguments.add(declared, given)
     form = arguments.forms[declared.name]
-    pairs = zip(arguments.arrays, types_in(form), strict=True)
+    pairs = zip(arguments.arrays.values(), types_in(form), strict=True)
     return item_of(declared, form, (core.constant(np.asarray(array), type_.dtype) for array, type_ in pairs))

@@ -1,7 +1,8 @@
 """A model's weights, and what has been prepared from them."""
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -13,7 +14,9 @@ from onnx2jax.lowering import types
 from onnx2jax.lowering.sub_byte import CARRIERS
 from onnx2jax.reader.external import unmapped
 from onnx2jax.runtime.inputs import Tensor, is_traced
-from onnx2jax.runtime.variant import Prepared, Variant
+from onnx2jax.runtime.prepared import Preparation
+
+Shortcut: TypeAlias = Callable[..., Sequence[object]]
 
 
 def to_leaf(array: Array, float_type: dtypes.DType | None) -> Tensor:
@@ -43,51 +46,36 @@ class Weights:
     """`arrays` and `frozen` are a Model's leaves, and may be tracers. The rest is a cache."""
 
     def __init__(self, arrays: Mapping[str, Tensor], frozen: Mapping[str, Tensor]) -> None:
-        self.arrays = arrays
-        self.frozen = frozen
-        # A prepared weight lives as long as some variant that uses it does.
+        self.arrays, self.frozen = arrays, frozen
+        self.is_traced = any(map(is_traced, (*arrays.values(), *frozen.values())))
+        self.shortcuts: dict[Hashable, Shortcut] = {}  # by the kinds of a call's arguments
+        # A prepared weight lives as long as some executable that uses it does.
         self._shared: weakref.WeakValueDictionary[tuple[str, bool], jax.Array] = weakref.WeakValueDictionary()
-        self._held: weakref.WeakKeyDictionary[Variant, dict[bool, dict[str, Tensor]]] = (
-            weakref.WeakKeyDictionary()
-        )
+        self._held: weakref.WeakKeyDictionary[Preparation, dict[str, Tensor]] = weakref.WeakKeyDictionary()
 
-    def any_traced(self) -> bool:
-        return any(map(is_traced, (*self.arrays.values(), *self.frozen.values())))
+    def prepared(self, preparation: Preparation) -> dict[str, Tensor]:
+        """Those of its values that are frozen or need no tracer, in its order. Each is computed once."""
+        if (held := self._held.get(preparation)) is not None:
+            return held
+        x64, needs = jax.enable_x64.value, preparation.weights
+        found = {key: self._find(key, x.op, x64) for key, x in preparation.values.items()}
+        missing = [key for key, x in found.items() if x is None]
+        missing = [key for key in missing if not any(is_traced(self.arrays[name]) for name in needs[key])]
+        sources = {name: _narrowed(self.arrays[name]) for key in missing for name in needs[key]}
+        with jax.core.eval_context():
+            for key, array in preparation.compute(missing, sources).items():
+                found[key] = self._shared[key, x64] = array
+        return self._held.setdefault(preparation, {key: x for key, x in found.items() if x is not None})
 
-    def prepared(self, variant: Variant) -> dict[str, Tensor]:
-        """Those of the variant's prepared weights that are frozen or need no tracer, computed once."""
-        x64 = jax.enable_x64.value
-        held = self._held.setdefault(variant, {})
-        if x64 not in held:
-            found: dict[str, Tensor] = {}
-            missing: list[Prepared] = []
-            for p in variant.prepared:
-                if (array := self._find(p, x64)) is not None:
-                    found[p.key] = array
-                elif not any(is_traced(self.arrays[name]) for name in p.weights):
-                    missing.append(p)
-            if missing:
-                with jax.core.eval_context():
-                    for p, result in zip(
-                        missing, variant.prepare(missing, self._narrowed(missing)), strict=True
-                    ):
-                        found[p.key] = self._shared[p.key, x64] = result
-            held[x64] = found
-        return held[x64]
-
-    def _find(self, prepared: Prepared, x64: bool) -> Tensor | None:
-        op = prepared.value.op
+    def _find(self, key: str, op: core.Op, x64: bool) -> Tensor | None:
         if isinstance(op, core.Weight) and isinstance(self.arrays[op.name], jax.Array):
             return self.arrays[op.name]
-        if prepared.key in self.frozen:
-            return self.frozen[prepared.key]
-        return self._shared.get((prepared.key, x64))
+        return self.frozen[key] if key in self.frozen else self._shared.get((key, x64))
 
-    def _narrowed(self, wanted: list[Prepared]) -> dict[str, Tensor]:
-        arrays = {name: self.arrays[name] for p in wanted for name in p.weights}
-        return {
-            name: types.narrowed(x, np.dtype(jax.dtypes.canonicalize_dtype(x.dtype)))
-            if isinstance(x, np.ndarray)
-            else x
-            for name, x in arrays.items()
-        }
+
+def _narrowed(x: Tensor) -> Tensor:
+    return (
+        types.narrowed(x, np.dtype(jax.dtypes.canonicalize_dtype(x.dtype)))
+        if isinstance(x, np.ndarray)
+        else x
+    )

@@ -69,6 +69,14 @@ def test_emit(cli, dense, stage, text):
     assert text in cli(f"inspect m.onnx --dim batch=2 --emit {stage}", dense).out
 
 
+def test_emit_says_which_rewrites_fired_and_why_a_composite_stayed_plain(cli):
+    body = "s = MatMul(x, x) p = Softmax(s) a = MatMul(p, x) y = Gelu(a)"
+    out = cli("inspect m.onnx --emit rewrites", build(body, {"x": normal(4, 4)}, symbolic=False)).out
+    assert "phase recognise\n     1 x recognise fired on Dot  # a" in out
+    assert "declined Attention: its scores fit in" in out
+    assert "Gelu keeps its plain form: this target has no other  # y" in out
+
+
 def test_emit_shows_each_stage_of_a_dynamic_model(cli):
     assert (
         "# stage 2 of 2" in cli("inspect m.onnx --emit core", build("y = NonZero(x)", {"x": normal(3)})).out

@@ -1,8 +1,8 @@
 import pytest
 
 from onnx2jax import core
-from onnx2jax.core import Graph, ShapeError, TensorType, dtypes
-from onnx2jax.rewrite.transform import apply_rule, keep_all
+from onnx2jax.core import Graph, ShapeError, TensorType, apply_rule, dtypes
+from onnx2jax.core.rebuilding import keep_all
 
 VECTOR = TensorType(dtypes.FLOAT32, (3,))
 

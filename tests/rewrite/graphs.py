@@ -3,11 +3,13 @@
 import jax
 import numpy as np
 from hypothesis import Phase, settings
+from hypothesis import strategies as st
 
 from onnx2jax import core
 from onnx2jax.core import dtypes
 from onnx2jax.lowering import Context, evaluate
-from onnx2jax.rewrite.transform import apply_rule
+from onnx2jax.rewrite.rules import apply_rewrite
+from onnx2jax.rewrite.target import CPU
 from tests.models import assert_close, normal
 
 few_examples = settings(
@@ -55,9 +57,22 @@ def assert_equivalent(original, rewritten, tolerance=1e-5):
         assert_close(got, want, tolerance)
 
 
-def checked(rule, *outputs, tolerance=1e-5):
-    """The graph after `rule`, which must not change what it computes."""
-    original = graph_of(*outputs)
-    rewritten = apply_rule(original, rule)
+def checked(rules, *outputs, tolerance=1e-5, target=CPU):
+    """The graph after one rewrite or a list of them, which must not change what it computes."""
+    original = rewritten = graph_of(*outputs)
+    for rule in rules if isinstance(rules, list) else [rules]:
+        rewritten = apply_rewrite(rewritten, rule, target)
     assert_equivalent(original, rewritten, tolerance)
     return rewritten
+
+
+def meanings(graph):
+    return [node.op.meaning for node in graph.nodes if isinstance(node.op, core.Composite)]
+
+
+def sizes(draw, rank, low, high):
+    return tuple(draw(st.integers(low, high)) for _ in range(rank))
+
+
+def paddings(draw, rank, low=0):
+    return tuple(sizes(draw, 2, low, 2) for _ in range(rank))

@@ -39,7 +39,7 @@ def test_any_order_of_values_from_several_threads():
 
 
 def test_plans_that_were_dropped_are_made_again(monkeypatch):
-    monkeypatch.setattr(plan, "MAX_BRANCHES", 1)
+    monkeypatch.setattr(plan, "MAX_PLANNED_NODES", 60)
     text = CHAIN.format(name="evictions")
     model, want = load(text), expected(text)
     for i in (0, 1, 2, 0, 7, 1, 7, 2):

@@ -12,10 +12,9 @@ import pytest
 
 import onnx2jax
 from onnx2jax import core
-from onnx2jax.runtime import plan, shortcut
+from onnx2jax.runtime import executable, plan
 from onnx2jax.runtime.cache import Cache
 from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.variant import Variant
 from tests.models import assert_close, build, normal
 
 W = normal(4, 4)
@@ -54,7 +53,7 @@ def test_eight_threads_with_mixed_shapes(eager_switching, staged):
 
 def census():
     gc.collect()
-    kinds = Program, plan.Plans, Variant, core.Node
+    kinds = Program, plan.Plans, executable.Executable, core.Node
     objects = gc.get_objects()
     return {kind.__name__: sum(type(x) is kind for x in objects) for kind in kinds} | {
         "arrays": len(jax.live_arrays()),
@@ -92,12 +91,16 @@ def test_weights_go_at_once_without_the_cycle_collector(body):
 
 
 @pytest.mark.filterwarnings("ignore:the model has been compiled")
-def test_a_model_keeps_a_bounded_number_of_compilations(monkeypatch):
-    for module, limit in ((plan, "MAX_SIGNATURES"), (plan, "MAX_STAGES"), (shortcut, "MAX_SIGNATURES")):
-        monkeypatch.setattr(module, limit, 2)
-    model, before = onnx2jax.load(dense("y = Neg(x)")), census()
-    for rows in (*range(1, 9), 1):
-        assert_close(model(x := normal(rows, 4)), -x)
+@pytest.mark.parametrize("body", ["y = Neg(x)", "z = NonZero(x) y = Neg(z)"], ids=["one step", "two steps"])
+@pytest.mark.parametrize("run", [lambda f, x: f(x), lambda f, x: f(x, rng_key=jax.random.key(0))])
+def test_all_models_together_keep_a_bounded_number_of_executables(monkeypatch, body, run):
+    cost = executable.MAX_COMPILED_NODES // executable.MAX_EXECUTABLES
+    monkeypatch.setattr(executable, "EXECUTABLES", Cache(3 * cost))
+    models, before = [onnx2jax.load(dense(body), optimize=choice) for choice in (False, True)], census()
+    for rows in (1, 2, 3, 4, 1):
+        for model in models:
+            x = normal(rows, 4)
+            assert_close(run(model, x), -np.array(x.nonzero()) if "NonZero" in body else -x)
     assert census()["executables"] - before["executables"] <= 4
 
 
@@ -106,3 +109,12 @@ def test_a_cache_drops_the_entry_unused_for_longest():
     assert [cache.add("a", 1), cache.add("b", 2), cache.add("a", 3), cache.get("a")] == [1, 2, 1, 1]
     cache.add("c", 4)
     assert [cache.get(key) for key in "abc"] == [1, None, 4]
+
+
+def test_a_cache_weighs_its_entries_and_keeps_the_last_whatever_it_costs():
+    cache = Cache(5)
+    for key, cost in (("a", 2), ("b", 2), ("c", 3)):
+        cache.add(key, key, cost)
+    assert [cache.get(key) for key in "abc"] == [None, "b", "c"]
+    cache.add("d", "d", 9)
+    assert [cache.get(key) for key in "bcd"] == [None, None, "d"]

@@ -1,7 +1,7 @@
 """Scaled dot-product attention, which every attention operator is built on.
 
-Queries, keys and values are [batch, heads, sequence, size]. Only elementwise steps and the softmax
-lie between the two products, because that chain is what rewrites recognise.
+Queries, keys and values are [batch, heads, sequence, size]. The result is a composite, so a target
+may compute it in a form of its own.
 """
 
 from dataclasses import dataclass
@@ -46,12 +46,15 @@ def merge_heads(x: Value) -> Value:
 
 def scale_queries(q: Value, scale: float | None) -> Value:
     """By default, by the inverse root of the head size."""
-    size = q.shape[-1]
+    return _scaled(q, scale, q.shape[-1])
+
+
+def _scaled(x: Value, scale: float | None, head_size: Size) -> Value:
     if scale is not None:
-        return q * scale
-    if isinstance(size, int):
-        return q * (1 / sqrt(max(size, 1)))
-    return q * core.convert(core.rsqrt(core.constant(size, dtypes.at_least_float32(q.dtype))), q.dtype)
+        return x * scale
+    if isinstance(head_size, int):
+        return x * (1 / sqrt(max(head_size, 1)))
+    return x * core.convert(core.rsqrt(core.constant(head_size, dtypes.at_least_float32(x.dtype))), x.dtype)
 
 
 def positions(length: Size, axis: int, dtype: dtypes.DType = dtypes.INT64) -> Value:
@@ -68,11 +71,14 @@ def query_key_product(q: Value, k: Value, scale: float | None) -> Value:
     """[batch, heads, queries, keys], where shared keys make the heads two axes: [key heads, group]."""
     core.check_rank("the query", q, 4)
     core.check_shape("the key", k, (q.shape[0], *k.shape[1:3], q.shape[3]))
-    q = scale_queries(q, scale)
+    # There are fewer queries than scores to scale, but in 16 bits they would be rounded once more.
+    scales_first = q.dtype not in dtypes.HALF_FLOATS
+    q = scale_queries(q, scale) if scales_first else q
     if q.shape[1] != k.shape[1]:
         group = divide_evenly("query heads", q.shape[1], k.shape[1])
         q = core.reshape(q, (q.shape[0], k.shape[1], group, *q.shape[2:]))
-    return core.dot(q, k, ([q.rank - 1], [3]), ([0, 1], [0, 1]))
+    scores = core.dot(q, k, ([q.rank - 1], [3]), ([0, 1], [0, 1]))
+    return scores if scales_first else _scaled(scores, scale, q.shape[-1])
 
 
 def weigh_values(probabilities: Value, v: Value) -> Value:
@@ -108,6 +114,7 @@ def attend(
 
     A query whose bias is -inf for every key gives zeros.
     """
+    operands = [q, k, v, *([] if bias is None else [bias])]
     scores = query_key_product(q, k, scale)
     shape = (*q.shape[:3], k.shape[2])
     capped = core.widen(scores)
@@ -121,9 +128,12 @@ def attend(
         biased = capped + core.broadcast_to(bias, scores.shape)
         # Blind rows lose their bias before the softmax, so that no NaN reaches a gradient.
         logits = capped + core.broadcast_to(core.where(sees_a_key, bias, 0), scores.shape)
-    probabilities = core.softmax(core.convert(logits, softmax_dtype or logits.dtype), -1)
+    probabilities = core.rounded(core.softmax(core.convert(logits, softmax_dtype or logits.dtype), -1))
     output = weigh_values(core.convert(probabilities, v.dtype), v)
     if sees_a_key is not None:
         output, probabilities = (core.where(sees_a_key, x, 0) for x in (output, probabilities))
-    stages = (output, scores, capped, biased, probabilities)
-    return Attended(*(core.reshape(core.convert(x, q.dtype), (*shape[:3], x.shape[-1])) for x in stages))
+    output, *stages = (
+        core.reshape(core.convert(x, q.dtype), (*shape[:3], x.shape[-1]))
+        for x in (output, scores, capped, biased, probabilities)
+    )
+    return Attended(core.composite(core.Attention(k.shape[2], value_axes=(3,)), output, operands), *stages)

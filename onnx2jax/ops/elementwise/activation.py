@@ -108,7 +108,7 @@ def gelu(x: Value, *, approximate: str = "none") -> Value:
         gate = core.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * core.integer_pow(wide, 3)))
     else:
         gate = 0.5 * (1 + core.unary("erf", wide * math.sqrt(0.5)))
-    return core.convert(wide * gate, x.dtype)
+    return core.composite(core.Gelu(approximate == "tanh"), core.convert(wide * gate, x.dtype), [x])
 
 
 @operator("SwiGLU", since=28)

@@ -53,8 +53,9 @@ def bit_cast(x: Value, *, to: int) -> Value:
 
 
 def cast_to(x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up") -> Value:
-    """ONNX's conversion between any two types. `core.convert` is the same between the usual ones."""
+    """ONNX's conversion between any two types. Unlike `core.convert`, it always rounds 16-bit floats."""
     core.check_choice("round_mode", round_mode, _ROUNDING_OFFSETS)
+    x = core.rounded(x)
     if x.dtype == dtype:
         return x
     if dtype == STRING:
@@ -70,7 +71,7 @@ def cast_to(x: Value, dtype: DType, saturate: int = 1, round_mode: str = "up") -
             x = core.clip(x, *dtypes.finite_range(dtype))
     elif dtypes.is_float(x.dtype) and dtypes.is_integer(dtype) and dtypes.bit_width(dtype) < 32:
         x = _truncated(x, dtype)
-    return core.convert(x, dtype)
+    return core.rounded(core.convert(x, dtype))
 
 
 def _is_small_float(dtype: DType) -> bool:
@@ -89,7 +90,7 @@ def _truncated(x: Value, dtype: DType) -> Value:
 def _cast_before_24(x: Value, dtype: DType, saturate: int) -> Value:
     """An infinity does not saturate in the types without a negative zero: it becomes NaN."""
     if dtype.name.endswith("fnuz") and dtypes.is_float(x.dtype):
-        x = core.widen(x)
+        x = core.widen(core.rounded(x))
         x = core.where(core.equal(abs(x), math.inf), math.nan, x)
     return cast_to(x, dtype, saturate)
 

@@ -6,7 +6,7 @@ from onnx2jax import core
 from onnx2jax.core import Value
 from onnx2jax.core.dtypes import FLOAT32
 from onnx2jax.ops.operands import scalar
-from onnx2jax.ops.quantization.quantize import centered, saturated, spread
+from onnx2jax.ops.quantization.quantize import centered, nearest_step, saturated, spread
 from onnx2jax.ops.registry import Fixed, operator
 from onnx2jax.ops.windows.conv import ConvAttributes, add_bias, conv
 
@@ -69,7 +69,7 @@ def qlinear_conv(
 def requantize(total: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
     """Integers in units of `scale`, quantized anew. The scales are divided first, as in other runtimes."""
     ratio = core.divide_exactly(scale, core.widen(scalar("the result's scale", y_scale)))
-    steps = core.unary("round", core.convert(total, FLOAT32) * core.broadcast_to(ratio, total.shape))
+    steps = nearest_step(core.convert(total, FLOAT32) * core.broadcast_to(ratio, total.shape))
     return saturated(steps + core.convert(scalar("the result's zero point", y_zero), FLOAT32), y_zero.dtype)
 
 

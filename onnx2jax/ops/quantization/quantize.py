@@ -1,4 +1,7 @@
-"""Linear quantization per tensor, per axis and per block."""
+"""Linear quantization per tensor, per axis and per block.
+
+For gradients, rounding counts as the identity, and a value that saturates gets none.
+"""
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Size, Value, dtypes
@@ -26,10 +29,12 @@ def quantize_linear(
     divisor = spread("the scale", _rounded_to(working, scale), x, axis, block_size)
     steps = _rounded_to(working, core.divide_exactly(_rounded_to(working, x), divisor))
     if dtypes.is_integer(dtype):
-        steps = core.unary("round", steps)
+        steps = nearest_step(steps)
     if zero_point is not None:
         steps += spread("the zero point", core.convert(zero_point, steps.dtype), x, axis, block_size)
-    return saturated(steps, dtype) if dtypes.is_integer(dtype) else cast_to(steps, dtype, saturate)
+    if dtypes.is_integer(dtype):
+        return saturated(steps, dtype)
+    return core.with_gradient(cast_to(steps, dtype, saturate), _unless_saturated(steps, steps, dtype))
 
 
 @operator("QuantizeLinear", since=10)
@@ -69,21 +74,27 @@ def dequantize(
     steps = core.convert(x, scale.dtype)
     if zero_point is not None:
         steps -= spread("the zero point", core.convert(zero_point, scale.dtype), x, axis, block_size)
-    return core.convert(steps * spread("the scale", scale, x, axis, block_size), dtype)
+    y = core.convert(steps * spread("the scale", scale, x, axis, block_size), dtype)
+    if y.node.varies:
+        return y
+    operands = [x, scale, *([] if zero_point is None else [zero_point])]
+    return core.composite(core.Dequantized(axis, block_size), y, operands)
 
 
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
+    """The range gets no gradient: through it, the rounding errors of all elements would land on two."""
     x = core.widen(x)
-    low, high = core.minimum(core.reduce_min(x), 0), core.maximum(core.reduce_max(x), 0)
+    low, high = (core.stop_gradient(core.reduce(name, x)) for name in ("min", "max"))
+    low, high = core.minimum(low, 0), core.maximum(high, 0)
     scale = core.where(core.equal(low, high), 1, core.divide_exactly(high - low, 255))
-    zero_point = saturated(core.divide_exactly(-low, scale), UINT8)
+    zero_point = _clipped(core.unary("round", core.divide_exactly(-low, scale)), UINT8)
     return quantize(x, scale, zero_point), scale, zero_point
 
 
 def _rounded_to(precision: DType, x: Value) -> Value:
-    """In at least float32. XLA would leave a result computed in 16 bits unrounded, if it is widened next."""
-    return core.widen(core.convert(x, precision))
+    """The result is in at least float32."""
+    return core.widen(core.rounded(core.convert(x, precision)))
 
 
 def _quantized_dtype(zero_point: Value | None, output_dtype: int) -> DType:
@@ -97,9 +108,25 @@ def _quantized_dtype(zero_point: Value | None, output_dtype: int) -> DType:
     return zero_point.dtype
 
 
+def nearest_step(x: Value) -> Value:
+    """The nearest whole number, with ties to even, and with the gradient of `x` itself."""
+    return core.with_gradient(core.unary("round", x), x)
+
+
 def saturated(x: Value, dtype: DType) -> Value:
-    """The nearest integer of `dtype`, with ties to even."""
-    return core.convert(core.clip(core.unary("round", x), *dtypes.finite_range(dtype)), dtype)
+    """The nearest integer of `dtype`, with ties to even. It carries a gradient to where it is dequantized."""
+    steps = core.unary("round", x)
+    return core.with_gradient(_clipped(steps, dtype), _unless_saturated(x, steps, dtype))
+
+
+def _clipped(steps: Value, dtype: DType) -> Value:
+    return core.convert(core.clip(steps, *dtypes.finite_range(dtype)), dtype)
+
+
+def _unless_saturated(x: Value, steps: Value, dtype: DType) -> Value:
+    """`x` where its `steps` fit in `dtype`, and a constant elsewhere."""
+    low, high = dtypes.finite_range(dtype)
+    return core.where((steps >= low) & (steps <= high), x, 0)
 
 
 def centered(x: Value, zero_point: Value | None) -> Value:

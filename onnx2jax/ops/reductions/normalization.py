@@ -55,9 +55,12 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> tuple[Value, Value, Value]:
     """The result, the mean and the reciprocal of the standard deviation."""
-    mean, centred, variance = _moments(_stashed(x, stash_type), _trailing_axes(x, axis))
-    inverse = core.rsqrt(variance + epsilon)
-    y = core.convert(centred * inverse, scale.dtype) * core.broadcast_to(scale, x.shape)
+    wide, axes = _stashed(x, stash_type), tuple(_trailing_axes(x, axis))
+    mean, centred, variance = _moments(wide, axes)
+    offset = core.constant(epsilon, wide.dtype)
+    inverse = core.rsqrt(variance + offset)
+    normalized = core.composite(core.LayerNorm(axes), centred * inverse, [wide, offset])
+    y = core.convert(normalized, scale.dtype) * core.broadcast_to(scale, x.shape)
     if bias is not None:
         y = y + core.broadcast_to(bias, x.shape)
     stash = stash_dtype(stash_type)
@@ -68,9 +71,10 @@ def layer_normalization(
 def rms_normalization(
     x: Value, scale: Value, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
-    wide = _stashed(x, stash_type)
-    mean_square = core.reduce_mean(wide * wide, _trailing_axes(x, axis), keepdims=True)
-    normalized = wide * core.rsqrt(mean_square + epsilon)
+    wide, axes = _stashed(x, stash_type), tuple(_trailing_axes(x, axis))
+    offset = core.constant(epsilon, wide.dtype)
+    inverse = core.rsqrt(core.reduce_mean(wide * wide, axes, keepdims=True) + offset)
+    normalized = core.composite(core.RmsNorm(axes), wide * inverse, [wide, offset])
     return core.convert(normalized, scale.dtype) * core.broadcast_to(scale, x.shape)
 
 

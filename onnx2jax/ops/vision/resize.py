@@ -172,7 +172,10 @@ def resize(
         y = core.widen(x)
         for stretch in stretches:
             y = interpolate(y, stretch, mode, cubic_coeff_a, bool(exclude_outside))
-        y = core.convert(y if dtypes.is_float(x.dtype) else core.unary("round", y), x.dtype)
+        if dtypes.is_float(x.dtype):
+            y = core.convert(y, x.dtype)
+        else:  # they may be the codes of a quantized tensor, whose gradient passes through the rounding
+            y = core.with_gradient(core.convert(core.unary("round", y), x.dtype), y)
     for stretch in stretches if transform == CROP else ():
         y = resample.fill_outside(y, stretch, extrapolation_value)
     return y

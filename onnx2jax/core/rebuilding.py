@@ -1,0 +1,94 @@
+"""Builds a graph again node by node, through a rule that may replace any of them.
+
+Every pass over the core graph is such a rule. It is applied inside loops and branches too.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from onnx2jax.core.composites import Composite
+from onnx2jax.core.control import Body, Cond, Grad, Scan, While, cond, grad, scan, while_loop
+from onnx2jax.core.graph import Graph, Node, Op, Parameter, Value, apply_many, origin
+from onnx2jax.core.sources import parameter
+
+# From an old node and its new operands, its new results, or None to keep the op.
+Rule: TypeAlias = Callable[[Node, Sequence[Value]], Value | Sequence[Value] | None]
+# Gets each graph or body before its rule runs on it, to look at who uses what.
+RuleMaker: TypeAlias = Callable[[Graph], Rule]
+
+
+def apply_rule(graph: Graph, make_rule: RuleMaker) -> Graph:
+    return Graph(graph.inputs, tuple(replay(graph, graph.inputs, make_rule)))
+
+
+def keep_all(graph: Graph) -> Rule:
+    return lambda node, operands: None
+
+
+def replay(graph: Graph, inputs: Sequence[Value], make_rule: RuleMaker = keep_all) -> list[Value]:
+    """The graph's outputs, built from other inputs."""
+    rule = make_rule(graph)
+    new = dict(zip(graph.inputs, inputs, strict=True))
+    for node in graph.nodes:
+        operands = [new[x] for x in node.inputs]
+        token = origin.set(node.origin)
+        try:
+            results = rule(node, operands)
+            if results is None:
+                results = rebuild(node, operands, make_rule)
+        finally:
+            origin.reset(token)
+        new.update(zip(node.outputs, [results] if isinstance(results, Value) else results, strict=True))
+    return [new[y] for y in graph.outputs]
+
+
+def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequence[Value]:
+    """The same op on new operands. Bodies go through the rule, and are traced anew to hoist work."""
+
+    def body(graph: Graph, own: int) -> Body:
+        outer = operands[len(operands) - len(graph.inputs) + own :]
+        return lambda *parameters: replay(graph, [*parameters, *outer], make_rule)
+
+    match node.op:
+        case Cond(if_true, if_false):
+            unchanged = {*if_true.nodes, *if_false.nodes}  # these too must run only if their branch is taken
+            return cond(operands[0], body(if_true, 0), body(if_false, 0), unchanged)
+        case While(graph):
+            return while_loop(body(graph, len(graph.outputs)), operands[: len(graph.outputs)])
+        case Scan(graph, length, carries, scanned, reverse, recompute):
+            own = carries + scanned
+            return scan(
+                body(graph, own), operands[:carries], operands[carries:own], length, reverse, recompute
+            )
+        case Grad(graph, count):
+            return grad(body(graph, count), operands[:count])
+    if all(new is old for new, old in zip(operands, node.inputs, strict=True)):
+        return node.outputs
+    return apply_many(node.op, *operands)
+
+
+def inline(
+    composite: Composite,
+    operands: Sequence[Value],
+    change: Callable[[Op, Sequence[Value]], Value | None] = lambda op, operands: None,
+) -> Value:
+    """The composite's body, built on `operands`. `change` may give another result for any op in it.
+
+    All its nodes are new, so that inside a branch they stay in that branch.
+    """
+
+    def rule(node: Node, inner: Sequence[Value]) -> Value | Sequence[Value]:
+        if isinstance(node.op, Composite):
+            return inline(node.op, inner, change)
+        changed = change(node.op, inner)
+        return apply_many(node.op, *inner) if changed is None else changed
+
+    return replay(composite.body, operands, lambda _: rule)[0]
+
+
+def detached(graph: Graph) -> Graph:
+    """With parameters for inputs, so that it holds on to nothing outside and no rule looks past them."""
+    if all(isinstance(x.op, Parameter) for x in graph.inputs):
+        return graph
+    inputs = tuple(parameter(x.type) for x in graph.inputs)
+    return Graph(inputs, tuple(replay(graph, inputs)))

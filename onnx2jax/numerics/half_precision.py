@@ -1,0 +1,110 @@
+"""Computes 16-bit floats in float32, and rounds them only where they must be 16 bits wide.
+
+That is where a product, a convolution, an explicit Cast, a loop's state or an output takes them. So a
+square or a sum on the way to a small result cannot overflow, which is also so in ONNX Runtime on a CPU.
+
+Each computed 16-bit value gets a float32 twin. Arithmetic reads the twin, and all else reads the
+value itself, which is the twin rounded. Whichever of the two nothing reads is not part of the graph.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from onnx2jax import core
+from onnx2jax.core import Graph, Node, Op, Value
+from onnx2jax.core.dtypes import FLOAT32, HALF_FLOATS
+
+_MAX_STEPS_TO_SOFTMAX = 8
+
+
+def widen_halves(graph: Graph, round_products: bool = False) -> Graph:
+    """With `round_products`, a product's result is stored in 16 bits, unless it is scaled or is scores."""
+    if not any(y.dtype in HALF_FLOATS for node in graph.all_nodes() for y in (*node.inputs, *node.outputs)):
+        return graph
+    twins: dict[Value, Value] = {}
+
+    def wide(x: Value) -> Value:
+        return twins[x] if x in twins else core.widen(x) if x.dtype in HALF_FLOATS else x
+
+    def paired(y: Value, twin: Value) -> Value:
+        if y is not twin:
+            twins[y] = twin
+        return y
+
+    def make_rule(body: Graph) -> core.Rule:
+        def rule(node: Node, operands: Sequence[Value]) -> Value | Sequence[Value] | None:
+            op, result = node.op, node.outputs[0]
+            is_half = result.dtype in HALF_FLOATS
+            if not is_half and not any(x.dtype in HALF_FLOATS for x in operands):
+                return None
+            match op:
+                case core.Unary("rounded") | core.Bitcast():
+                    return None
+                case core.Constant(value) if value.dtype != result.dtype:
+                    return paired(result, core.constant(value, FLOAT32))
+                case core.Convert(dtype):
+                    y = core.convert(x := wide(operands[0]), dtype)
+                    return paired(y, core.convert(x, FLOAT32)) if is_half else y
+                case core.Dot() | core.Conv() | core.ConvTranspose() if is_half:
+                    if round_products and not (_is_scaled(body, result) or _is_scores(body, result)):
+                        return None
+                    results = core.apply_many(replace(op, dtype=FLOAT32), *operands)
+                case core.Iota():
+                    results = core.apply_many(replace(op, dtype=FLOAT32))
+                case _ if _only_picks(op):
+                    if not any(x in twins for x in operands):
+                        return None
+                    return paired(core.apply(op, *operands), core.apply(op, *map(wide, operands)))
+                case _ if isinstance(op, _ARITHMETIC):
+                    results = core.apply_many(op, *map(wide, operands))
+                case _:
+                    return None
+            return [
+                paired(core.convert(y, old.dtype), y) for y, old in zip(results, node.outputs, strict=True)
+            ]
+
+        return rule
+
+    return core.apply_rule(graph, make_rule)
+
+
+_ARITHMETIC = (
+    core.Elementwise | core.Reduce | core.ArgReduce | core.Cumulative | core.ReduceWindow | core.Softmax
+    | core.Scatter | core.Sort | core.TopK
+)  # fmt: skip
+_MOVES = (
+    core.Reshape | core.Transpose | core.Broadcast | core.Slice | core.Reverse | core.Concat | core.Pad
+    | core.Gather | core.DynamicSlice | core.DynamicUpdate | core.Select | core.Barrier
+)  # fmt: skip
+
+
+def _only_picks(op: Op) -> bool:
+    """Whether each element of the result is one of an operand's, so that it may be rounded at any time."""
+    match op:
+        case core.Scatter(mode="set") | core.ReduceWindow("max") | core.Unary("stop_gradient"):
+            return True
+    return isinstance(op, _MOVES)
+
+
+def _is_scaled(graph: Graph, x: Value) -> bool:
+    """Whether the next arithmetic on `x` multiplies or divides it by one number, as Gemm's alpha does."""
+    for user in graph.users.get(x, ()):
+        match user:
+            case Node(core.Binary("mul" | "div"), operands):
+                if any(isinstance(y.op, core.Broadcast) and y.inputs[0].size == 1 for y in operands):
+                    return True
+            case Node(core.Reshape() | core.Transpose() | core.Convert()) if _is_scaled(
+                graph, user.outputs[0]
+            ):
+                return True
+    return False
+
+
+def _is_scores(graph: Graph, x: Value, steps: int = _MAX_STEPS_TO_SOFTMAX) -> bool:
+    """Whether `x` reaches a softmax through a few elementwise steps and moves."""
+    return steps > 0 and any(
+        isinstance(user.op, core.Softmax)
+        or (isinstance(user.op, core.Elementwise | _MOVES) and _is_scores(graph, user.outputs[0], steps - 1))
+        for user in set(graph.users.get(x, ()))
+        if user is not None
+    )

@@ -1,0 +1,50 @@
+"""The forms of attention on a CPU."""
+
+from collections.abc import Sequence
+from math import inf, nan
+
+from onnx2jax import core
+from onnx2jax.core import Attention, Composite, Dot, Node, Op, Softmax, Value
+from onnx2jax.rewrite.common.blocks import in_blocks
+from onnx2jax.rewrite.rules import Declined, Site
+
+
+def attention_in_cache(node: Node, site: Site) -> Value | Declined | None:
+    """Computes long attention a block of heads and queries at a time, so that the scores stay in cache."""
+    match node:
+        case Node(Composite(Attention())):
+            return in_blocks(node, site.target.block_bytes, "its scores fit in cache")
+    return None
+
+
+def divide_late(node: Node, site: Site) -> Value | Declined | None:
+    """Divides by the softmax's sum after the product with the values, which saves a pass over the scores."""
+    match node:
+        case Node(Composite(Attention(keys, (axis,)) as meaning, body) as op, operands):
+            if core.at_most(keys, node.outputs[0].shape[axis]) is not False:
+                return Declined("it has no more scores than results")
+            softmaxes = [n.inputs[0] for n in body.nodes if _weighs_by_softmax(n.op, n.inputs)]
+            if not softmaxes or len(body.users[softmaxes[0]]) > 1:
+                return Declined("its softmax does not go straight into the product")
+            return core.composite(meaning, core.inline(op, operands, _divided_late), operands)
+    return None
+
+
+def _weighs_by_softmax(op: Op, operands: Sequence[Value]) -> bool:
+    match op, operands:
+        case Dot(((summed,), _), (batch, _)), (Value(Softmax(axis, log=False)) as weights, values):
+            is_plain = batch == tuple(range(len(batch))) and values.rank == len(batch) + 2
+            return is_plain and summed == axis == weights.rank - 1
+    return False
+
+
+def _divided_late(op: Op, operands: Sequence[Value]) -> Value | None:
+    """A row that is wholly masked is NaN, as its softmax is. It gets there without a NaN in any gradient."""
+    if not _weighs_by_softmax(op, operands):
+        return None
+    (scores,), values = operands[0].inputs, operands[1]
+    peak = core.reduce_max(scores, -1, keepdims=True)
+    is_masked = core.equal(peak, -inf)
+    powers = core.exp(core.binary("sub_peak", scores, core.where(is_masked, 0, peak)))
+    total = core.where(is_masked, 1, core.reduce_sum(powers, -1, keepdims=True))
+    return core.where(is_masked, nan, core.apply(op, powers, values) / total)

@@ -1,0 +1,42 @@
+"""Corrects two choices that XLA on a CPU makes about what to keep in memory and what to compute again."""
+
+from onnx2jax import core
+from onnx2jax.core import Binary, Broadcast, Elementwise, Node, Unary, Value
+from onnx2jax.rewrite.rules import Site
+
+_LARGE_BROADCAST = 2**18
+
+
+def store_reduced(node: Node, site: Site) -> Value | None:
+    """Keeps an elementwise result that is reduced and also used whole, as before a normalisation.
+
+    XLA would compute it again for each user, and with it the sum of all residual layers before it.
+    The steps of a softmax are left to XLA, which fuses them well.
+    """
+    y = node.outputs[0]
+    match node:
+        case Node(Unary("exp"), (Value(Binary("sub_peak")),)):
+            return None
+        case Node(Elementwise()) if node.varies:
+            ops = [user and user.op for user in site.users[y]]
+            reductions = sum(isinstance(op, core.Reduce) for op in ops)
+            return core.stored(y) if 0 < reductions < len(ops) and Binary("sub_peak") not in ops else None
+    return None
+
+
+def repeat_broadcasts(node: Node, site: Site) -> Value | None:
+    """Gives each user its own broadcast of, say, an attention mask. XLA would store a shared one in full.
+
+    Each broadcasts a barrier on the one before's source, so that nothing merges them again.
+    """
+
+    def own(x: Value) -> Value:
+        match x:
+            case Value(Broadcast() as op, sources) if x.node.varies and not site.used_once(x):
+                if core.at_most(_LARGE_BROADCAST, x.size):
+                    site.memo[x] = [core.stored(*site.memo.get(x, sources))]
+                    return core.apply(op, *site.memo[x])
+        return x
+
+    operands = tuple(map(own, node.inputs)) if isinstance(node.op, Elementwise) else node.inputs
+    return None if operands == node.inputs else core.apply(node.op, *operands)

@@ -1,0 +1,29 @@
+"""Computes a small sliding reduction as an elementwise one over shifted slices, which XLA vectorises."""
+
+from functools import reduce
+
+from onnx2jax import core
+from onnx2jax.core import Node, ReduceWindow, Value, dtypes
+from onnx2jax.rewrite.cpu.windows import taps
+from onnx2jax.rewrite.rules import Site
+
+_MAX_TAPS = 27  # each is a term of the compiled loop
+
+
+def pool_by_slices(node: Node, site: Site) -> Value | None:
+    match node:
+        case Node(ReduceWindow(name, window, strides, dilations, pads), (x,)) if (
+            core.product(window) <= _MAX_TAPS
+        ):
+            if 0 in x.shape or 0 in (shape := node.outputs[0].shape):
+                return None
+            wide = core.widen(x) if dtypes.is_float(x.dtype) and name == "sum" else x
+            padded = core.stored(core.pad(wide, pads, core.identity_of(name, wide.dtype)))
+            views = taps(padded, window, strides, dilations, shape)
+            return core.convert(reduce(_first_greatest if name == "max" else Value.__add__, views), x.dtype)
+    return None
+
+
+def _first_greatest(a: Value, b: Value) -> Value:
+    """Unlike a maximum, it gives the whole gradient to the first of equals, as the plain form does."""
+    return core.where((a >= b) | core.is_nan(a), a, b)

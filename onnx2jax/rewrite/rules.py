@@ -1,0 +1,68 @@
+"""What a rewrite is, and how one is applied to a graph.
+
+A rewrite is a function of a node, whose operands are rewritten already, and of the node's Site. It
+matches a pattern, and returns the node's new result. It returns None if the pattern does not match, and
+`Declined` if it does but the plain form is better.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from onnx2jax import core
+from onnx2jax.core import Graph, Node, Value
+from onnx2jax.rewrite.target import Target
+
+
+@dataclass(frozen=True)
+class Declined:
+    reason: str
+
+
+@dataclass
+class Site:
+    """Where a node stands: on which target, and in which graph or body."""
+
+    target: Target
+    memo: dict[Hashable, Sequence[Value]] = field(default_factory=dict)  # for one rewrite, within this graph
+    users: dict[Value, list[Node | None]] = field(default_factory=dict)  # None is a use outside this graph
+
+    def used_once(self, x: Value) -> bool:
+        """A value that this rewrite has just made has no other use."""
+        return len(self.users.get(x, ())) <= 1
+
+
+Rewrite: TypeAlias = Callable[[Node, Site], Value | Sequence[Value] | Declined | None]
+
+
+@dataclass(frozen=True)
+class Note:
+    """That a rewrite fired on a node, or why it did not."""
+
+    rewrite: str
+    subject: str  # the kind of op, or a composite's meaning
+    origin: str
+    declined: str | None
+
+
+def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[Note] | None = None) -> Graph:
+    """One pass over the graph and the bodies in it, operands first."""
+
+    def make_rule(body: Graph) -> core.Rule:
+        site, outer = Site(target), set(body.inputs)
+
+        def rule(old: Node, operands: Sequence[Value]) -> Value | Sequence[Value]:
+            results = core.rebuild(old, operands, make_rule)
+            for before, x in zip((*old.inputs, *old.outputs), (*operands, *results), strict=True):
+                users = body.users.get(before, [])
+                site.users[x] = [*users, None] if before in outer else users
+            answer = rewrite(node := results[0].node, site) if results else None
+            if answer is not None and notes is not None:
+                subject = type(node.op.meaning if isinstance(node.op, core.Composite) else node.op).__name__
+                reason = answer.reason if isinstance(answer, Declined) else None
+                notes.append(Note(rewrite.__name__, subject, old.origin, reason))
+            return results if answer is None or isinstance(answer, Declined) else answer
+
+        return rule
+
+    return core.apply_rule(graph, make_rule)

@@ -1,0 +1,115 @@
+"""Splits off the work on weights alone, such as transposing a kernel, so that it runs only once."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+
+from onnx2jax import core
+from onnx2jax.core import Graph, Node, Value, dtypes
+from onnx2jax.lowering import Context, evaluate
+from onnx2jax.runtime.inputs import Tensor
+
+_MAX_GROWTH = 16  # unpacking or transforming a weight enlarges it by less; spreading it over a batch, by more
+_MAX_FREE_SLICE = 4096
+_SMALL = 2**18  # for up to so many elements, XLA would take longer to compile than NumPy takes to compute
+
+
+class Preparation:
+    """`values` has the largest expressions of weights and constants that a graph uses, by their keys."""
+
+    def __init__(self, graph: Graph, context: Context) -> None:
+        keys = expression_keys(graph)
+        self.values = values = {keys[x]: x for x in _worth_keeping(graph, keys)}
+        self.weights = {key: Graph((), (x,)).weights for key, x in values.items()}
+        self._context = context
+
+        def prepare_weights(wanted: tuple[str, ...], weights: Mapping[str, Tensor]) -> list[jax.Array]:
+            return evaluate(Graph((), tuple(values[key] for key in wanted)), context, (), weights)
+
+        self._compiled = jax.jit(prepare_weights, static_argnums=0)
+
+    def compute(self, wanted: Sequence[str], weights: Mapping[str, Tensor]) -> dict[str, jax.Array]:
+        """Whether NumPy or XLA does it never depends on earlier calls, so equal weights give equal bits."""
+        small = _in_numpy([self.values[key] for key in wanted], weights, self._context)
+        found = {key: small[x] for key in wanted if (x := self.values[key]) in small}
+        if rest := tuple(key for key in wanted if key not in found):
+            used = {name: weights[name] for key in rest for name in self.weights[key]}
+            found.update(zip(rest, self._compiled(rest, used), strict=True))
+        return found
+
+
+def expression_keys(graph: Graph) -> dict[Value, str]:
+    """For each value that depends on weights and constants alone, a key that equal expressions share."""
+    keys: dict[Value, str] = {}
+    for node in graph.nodes:
+        if isinstance(node.op, core.WithGradient) and node.inputs[0] in keys:
+            keys[node.outputs[0]] = keys[node.inputs[0]]
+        elif all(x in keys for x in node.inputs) and _can_prepare(node):
+            for i, y in enumerate(node.outputs):
+                text = repr((node.op, i, [keys[x] for x in node.inputs]))
+                keys[y] = hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+    return keys
+
+
+def _can_prepare(node: Node) -> bool:
+    if isinstance(node.op, core.Custom) or any(map(core.holds_dims, node.outputs)):
+        return False
+    sizes = jax.tree.leaves([list(vars(node.op).values()), [y.shape for y in node.outputs]])
+    return not any(isinstance(size, core.Dim | Graph) for size in sizes)
+
+
+def _worth_keeping(graph: Graph, known: Mapping[Value, str]) -> list[Value]:
+    beneath: dict[Value, int] = {}  # the elements of the largest weight or constant that a value is made from
+    for x in known:
+        own = 0 if isinstance(x.op, core.Iota) else int(x.size)
+        beneath[x] = max((beneath[y] for y in x.inputs), default=own)
+    wanted = {x for x in known for user in graph.users.get(x, ()) if not user or user.outputs[0] not in known}
+    kept = []
+    for x in filter(wanted.__contains__, reversed(beneath)):  # what is not kept wants its operands instead
+        if _is_free(x) or x.size > _MAX_GROWTH * beneath[x]:
+            wanted.update(x.inputs)
+        elif beneath[x] > core.MAX_FOLDED_SIZE or Graph((), (x,)).weights:
+            kept.append(x)
+    return kept[::-1]
+
+
+def _is_free(x: Value) -> bool:
+    """Whether it costs nothing inside the program, where XLA merges it into its user."""
+    match x:
+        case Value(core.Slice()):
+            return x.size <= _MAX_FREE_SLICE
+        case Value(core.Convert(), (source,)):  # a 16-bit weight stays one, unless the file casts it
+            return source.dtype in dtypes.HALF_FLOATS and source.op != core.Unary("rounded")
+    return isinstance(x.op, core.Broadcast | core.Reshape | core.Barrier) or x.op == core.Unary(
+        "stop_gradient"
+    )
+
+
+def _in_numpy(
+    wanted: Sequence[Value], weights: Mapping[str, Tensor], context: Context
+) -> dict[Value, jax.Array]:
+    """Those of `wanted` that NumPy can compute from small weights on the CPU."""
+
+    def is_small(y: Value) -> bool:
+        return y.size <= _SMALL and y.dtype.kind in "biuf" and context.dtype(y.dtype) == y.dtype
+
+    stored = {
+        y: weights[n.op.name]
+        for n in core.ancestors(wanted)
+        for y in n.outputs
+        if isinstance(n.op, core.Weight)
+    }
+    given = {
+        y: np.asarray(array, y.dtype) for y, array in stored.items() if is_small(y) and _is_on_host(array)
+    }
+    arrays = core.evaluate_in_numpy(wanted, given, is_small)
+    return {y: jax.device_put(np.array(arrays[y], order="C")) for y in wanted if y in arrays}
+
+
+def _is_on_host(array: Tensor) -> bool:
+    """What is prepared from a committed array must stay on its device."""
+    return isinstance(array, np.ndarray) or (
+        not array.committed and all(d.platform == "cpu" for d in array.devices())
+    )

@@ -1,0 +1,59 @@
+import jax
+import numpy as np
+import pytest
+
+import onnx2jax
+from onnx2jax import core
+from onnx2jax.lowering import Context, evaluate
+from onnx2jax.rewrite import rewrite
+from onnx2jax.rewrite.target import CPU
+from onnx2jax.runtime.executable import Executable
+from onnx2jax.runtime.prepared import _in_numpy
+from tests.models import assert_close, build, normal
+from tests.rewrite.graphs import graph_of, tensor, weight
+
+
+def test_numpy_prepares_what_xla_would():
+    w, v = weight("w", 4, 3), weight("v", 3)
+    wanted = (core.transpose(w * core.rsqrt(v * v + 1), (1, 0)), (w @ v)[1:], core.pad_axis(w, 0, 1, 2))
+    weights = {"w": jax.device_put(normal(4, 3)), "v": normal(3)}
+    found = _in_numpy(wanted, weights, Context())
+    for value, want in zip(wanted, evaluate(core.Graph((), wanted), Context(), (), weights), strict=True):
+        assert_close(found[value], want)
+
+
+@pytest.mark.parametrize(
+    ("value", "placed", "context"),
+    [
+        (-weight("w", 1024, 512), np.asarray, Context()),
+        (core.tanh(weight("w", 2)), np.asarray, Context()),
+        (-weight("w", 2), lambda w: jax.device_put(w, jax.devices()[0]), Context()),
+        (-weight("w", 2), np.asarray, Context(float_type=np.dtype(np.float16))),
+    ],
+    ids=["large", "no NumPy rule", "committed", "held in another type"],
+)
+def test_the_rest_is_left_to_xla(value, placed, context):
+    assert not _in_numpy([value], {"w": placed(normal(*value.shape))}, context)
+
+
+def test_a_prepared_weight_does_not_follow_its_source():
+    x, w = normal(2, 3), normal(1, 3)
+    model = onnx2jax.load(build("y = Gemm<transB = 1>(x, w)", {"x": x}, {"w": w}))
+    tuned = model.with_params({"w": (given := w.copy())})
+    tuned(x)
+    given[:] = 0
+    assert_close(tuned(x), x @ w.T)
+
+
+@pytest.mark.parametrize(
+    ("space", "channels", "growth"),
+    [((64,), 64, 1), ((32, 32), 16, 1), ((16, 16), 64, 2)],
+    ids=["one row", "direct", "winograd"],
+)
+def test_a_kernel_is_not_copied_again_for_its_gradients(space, channels, growth):
+    rank = len(space)
+    stored = weight("k", channels, channels, *(3,) * rank)
+    kernel = core.transpose(stored, (*range(2, rank + 2), 1, 0))
+    y = core.conv(tensor(1, *space, channels), kernel, (1,) * rank, (1,) * rank, [(1, 1)] * rank)
+    kept = Executable({CPU: rewrite(graph_of(y), CPU)}, Context()).preparation.values.values()
+    assert sum(x.size for x in kept if not isinstance(x.op, core.Weight)) == growth * stored.size
