@@ -1,11 +1,12 @@
-"""Hypothesis profiles: `quick` is the default, and `--hypothesis-profile=long` tries 30 times as much."""
+"""The suite's options. Hypothesis has a `quick` profile, and `long` tries 30 times as much."""
 
 from collections import Counter
 
-import jax
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
+from tests.compilation import allow_changing_flags, compiling_fast
+from tests.crashes import fail_on_crashes
 from tests.models import reseed
 
 settings.register_profile(
@@ -23,11 +24,18 @@ settings.load_profile("quick")
 
 @pytest.fixture
 def fast_compilation():
-    """LLVM's lowest optimisation level, for tests whose time goes into compiling. XLA's passes still run."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    with compiling_fast():
+        yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rounds", type=int, default=1, help="of the differential tests, 1,000 cases each")
+    parser.addoption("--seed", type=int, default=0, help="of the first round of the differential tests")
+
+
+def pytest_configure():
+    allow_changing_flags()
+    fail_on_crashes()
 
 
 def pytest_collectstart():

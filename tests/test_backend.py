@@ -97,10 +97,12 @@ def test_an_inverse_transform_matches_its_case_or_the_exact_answer(name, device)
     assert any(np.allclose(got, want, case.rtol, case.atol) for want in (stored, exact))
 
 
+@pytest.mark.usefixtures("fast_compilation")
 def test_simple_cases(suite):
     run_cases(suite, names_of("simple"))
 
 
+@pytest.mark.usefixtures("fast_compilation")
 @pytest.mark.parametrize("case", LIGHT, ids=lambda case: case.model_name)
 def test_light_models(suite, case):
     assert case.url.startswith("onnx/backend/test/data/light/"), "it would be downloaded"

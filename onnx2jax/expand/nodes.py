@@ -18,8 +18,9 @@ from onnx2jax.reader.schemas import check_operand, has_schema
 Operators: TypeAlias = Mapping[tuple[str, str], Operator]  # a user's own, which come first
 
 _KINDS = {core.TensorList: "a sequence", core.Maybe: "an optional", core.Boxed: "a map", Value: "a tensor"}
-_MALFORMED = (
+_CRASHES = (
     ArithmeticError,
+    AssertionError,
     AttributeError,
     LookupError,
     MemoryError,
@@ -51,16 +52,24 @@ def check_supported(graph: OnnxGraph, custom: Operators) -> None:
 
 @contextmanager
 def naming(node: OnnxNode) -> Iterator[None]:
-    """Operators check what a sound exporter can get wrong. Stranger files trip Python's own checks."""
+    """Puts the node's name on every error of its operator."""
     token = origin.set(node.name)
     try:
         yield
     except Error as error:
         raise type(error)(f"{node}: {error}") from error.__cause__
-    except _MALFORMED as error:
-        raise InvalidModelError(f"{node}: its inputs or attributes are malformed ({error!r})") from error
+    except _CRASHES as error:
+        raise explain_crash(node, error) from error
     finally:
         origin.reset(token)
+
+
+def explain_crash(node: OnnxNode, error: Exception) -> Error:
+    """The operator lacks a check, or has a bug. Either is ours to mend, so a test that gets here fails."""
+    return InvalidModelError(
+        f"{node}: onnx2jax failed on this node ({error!r}). Either its inputs or attributes are "
+        "malformed, or this is a fault in onnx2jax, which it surely is if ONNX Runtime runs the file"
+    )
 
 
 def check_against_schema(node: OnnxNode, operator: Operator, inputs: Sequence[Item | None]) -> None:

@@ -8,6 +8,7 @@ import onnx
 from onnx import helper
 
 import onnx2jax
+from tests.crashes import fail_on_crashes
 from tests.reader.samples import function, parsed
 
 HUGE = 2**40
@@ -203,6 +204,7 @@ def set_cap(kind, value):
 
 
 def main(names):
+    fail_on_crashes()
     jax.device_put(0).block_until_ready()  # starts the threads, whose stacks count as memory
     set_cap(resource.RLIMIT_CORE, 0)
     with open("/proc/self/statm") as sizes:

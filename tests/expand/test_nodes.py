@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -5,6 +7,11 @@ from onnx import helper
 
 import onnx2jax
 from onnx2jax import InvalidModelError, ShapeError, UnsupportedError
+from onnx2jax.core import Value
+from onnx2jax.expand import nodes
+from onnx2jax.ops.registry import OPERATORS, Operator
+from tests.crashes import Crash, explain_to_user
+from tests.graphs import load
 from tests.models import build, check, f32
 
 
@@ -73,3 +80,34 @@ def test_a_name_in_an_error_cannot_drive_a_terminal():
     with pytest.raises(ShapeError) as caught:
         onnx2jax.load(build([node], {"x": np.array([1])}))
     assert str(caught.value).startswith(r'node "\x1b[2J" (Sqrt')
+
+
+@pytest.fixture
+def broken_neg(monkeypatch):
+    def neg(x: Value) -> Value:
+        return x.shape[9]
+
+    monkeypatch.setitem(OPERATORS, ("", "Neg"), [Operator(neg, since=1)])
+
+
+@pytest.mark.usefixtures("broken_neg")
+def test_a_crash_reaches_a_user_as_our_error_and_admits_that_it_may_be_ours(monkeypatch):
+    monkeypatch.setattr(nodes, "explain_crash", explain_to_user)
+    with pytest.raises(InvalidModelError, match=r'node "y" \(Neg.*IndexError.*fault in onnx2jax') as caught:
+        load("g (float[2] x) => (y) { y = Neg(x) }")
+    assert isinstance(caught.value.__cause__, IndexError)
+
+
+@pytest.mark.usefixtures("broken_neg")
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = Neg(x)",
+        "y = If(c) <then_branch = t () => (r) { r = Neg(x) }, else_branch = e () => (r) { r = Abs(x) }>",
+        "y = Loop(, c, x) <body = b (int64 i, bool go, float[2] s) => (go, r) { r = Neg(s) }>",
+    ],
+    ids=["node", "If", "Loop"],
+)
+def test_a_crash_fails_a_test_that_accepts_refusals(body):
+    with pytest.raises(Crash, match="IndexError"), suppress(Exception):
+        load(f"g (float[2] x, bool c) => (y) {{ {body} }}")

@@ -9,8 +9,6 @@ import pytest
 import onnx2jax
 from tests.models import assert_close, build, mlp, normal
 
-pytestmark = pytest.mark.usefixtures("fast_compilation")
-
 PROTO, X, BY_HAND = mlp()
 MODEL = onnx2jax.load(PROTO)
 

@@ -1,0 +1,29 @@
+"""Has XLA compile quickly, for tests whose time goes into compiling. Its passes on the graph still run."""
+
+import os
+from contextlib import contextmanager
+from unittest.mock import patch
+
+import jax
+
+# XLA's older code generator takes a third of the time, but only JAX 0.10 has it. XLA keeps a flag's last
+# value, so the default is spelled out too.
+_HAS_OLDER_GENERATOR = jax.__version_info__ < (0, 11)
+_DEFAULT = "--xla_flags_reset=true --xla_cpu_use_fusion_emitters=true" if _HAS_OLDER_GENERATOR else ""
+_FAST = "--xla_cpu_use_fusion_emitters=false" if _HAS_OLDER_GENERATOR else ""
+
+
+def allow_changing_flags():
+    """XLA reads its flags once, unless it is told at that time to read them for each program."""
+    os.environ["XLA_FLAGS"] = f"{_DEFAULT} {os.environ.get('XLA_FLAGS', '')}"
+
+
+@contextmanager
+def compiling_fast():
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", True)
+    try:
+        with patch.dict(os.environ, XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} {_FAST}"):
+            yield
+    finally:
+        jax.config.update("jax_disable_most_optimizations", before)
