@@ -9,6 +9,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 import onnx2jax
+from tests.closeness import allowed_errors, assert_within
 
 rng = np.random.default_rng(0)
 
@@ -73,15 +74,14 @@ def _feed(value):
 
 
 def assert_close(got, want, tolerance=1e-5):
-    """Same shape, and floats within `tolerance` of the largest finite one. All else must be equal."""
+    """Same shape, and each float within `tolerance` of its own size. All else must be equal."""
     got, want = np.asarray(got), np.asarray(want)
     assert got.shape == want.shape
     if "float" not in got.dtype.name:
         np.testing.assert_array_equal(got, want)
         return
     got, want = got.astype(np.float64), want.astype(np.float64)
-    scale = np.abs(want[np.isfinite(want)]).max(initial=1e-30)
-    np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale)
+    assert_within(got, want, allowed_errors(want, tolerance))
 
 
 def assert_spec_fits(loaded, inputs, results):
