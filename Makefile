@@ -21,8 +21,11 @@ lint: $(VENV)/.with-dev ## check style, format and types
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-fuzz: $(VENV)/.with-dev ## the long run of the differential tests
-	$(BIN)/pytest -n auto --dist worksteal tests/differential --hypothesis-profile=long $(ARGS)
+ROUNDS ?= 100
+SEED ?= $(shell date +%s)
+fuzz: $(VENV)/.with-dev ## compare 100,000 fresh cases with ONNX Runtime; ROUNDS=5 compares 5,000
+	$(BIN)/pytest -q -n auto --dist worksteal tests/differential --hypothesis-profile=long \
+		--rounds=$(ROUNDS) --seed=$(SEED) $(ARGS)
 
 bench: $(VENV)/.with-bench ## time real models beside ONNX Runtime; downloads them
 	$(BIN)/python -m benchmarks $(ARGS)

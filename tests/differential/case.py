@@ -50,7 +50,7 @@ class Case:
         self.nodes, self.outputs = [], []
         self.inputs, self.declared, self.constants = {}, {}, {}
         self.deciding = set()  # the inputs whose values decide a shape
-        self.expected = None  # ONNX Runtime's outputs
+        self.expected = self.allowed = None  # the oracle's outputs, and the error allowed in each element
 
     def chance(self, probability=0.5):
         return self.rng.random() < probability

@@ -41,6 +41,7 @@ def _operand_shapes(c, count):
 def unary(c):
     name = c.pick(*_UNARY)
     x = _with_specials(c, c.shape(), c.dtype(name))
+    exclude(name == "BitwiseNot" and x.dtype == "uint64", "the high bits need x64")
     c.node(name, x, detect_negative=c.flag(), detect_positive=c.flag())
 
 
@@ -136,7 +137,8 @@ def narrow_float_cast(c):
     name = c.pick("bfloat16", *names)
     exclude(c.opset < (13 if name == "bfloat16" else 19), "the type is not in this opset")
     x = np.asarray(c.values(c.shape()) * np.float32(c.pick(1e-2, 1, 300, 4e4)))
-    narrow = c.node("Cast", x, to=onnx_type(getattr(ml_dtypes, name)), saturate=c.flag())
+    saturate = c.flag() if name in names else None
+    narrow = c.node("Cast", x, to=onnx_type(getattr(ml_dtypes, name)), saturate=saturate)
     c.node("Cast", narrow, to=onnx_type("float32"))
 
 

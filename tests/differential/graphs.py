@@ -24,16 +24,16 @@ class Tensor:
         return len(self.shape)
 
 
-def _made(c, shape, operator, *operands, **attributes):
+def made(c, shape, operator, *operands, **attributes):
     names = (x.name if isinstance(x, Tensor) else x for x in operands)
     return Tensor(c.node(operator, *names, **attributes), tuple(map(int, shape)))
 
 
-def _constant(c, values):
+def constant(c, values):
     return c.operand(int64(values), constant=True)
 
 
-def _weight(c, shape, terms=1):
+def weight(c, shape, terms=1):
     """Mostly an initializer. It is scaled for a sum of so many `terms`."""
     return c.operand(c.values(shape) / np.float32(math.sqrt(terms)), c.chance(0.85), shape)
 
@@ -50,42 +50,42 @@ def _size(c, x, axis):
     """The size of an axis as a vector of one element, in the ways that exporters compute it."""
     shape = c.node("Shape", x.name)
     if c.chance():
-        return c.node("Slice", shape, _constant(c, [axis]), _constant(c, [axis + 1]))
-    return c.node("Unsqueeze", c.node("Gather", shape, _constant(c, axis - x.rank)), _constant(c, [0]))
+        return c.node("Slice", shape, constant(c, [axis]), constant(c, [axis + 1]))
+    return c.node("Unsqueeze", c.node("Gather", shape, constant(c, axis - x.rank)), constant(c, [0]))
 
 
-def _transposed(c, x, perm):
-    return _made(c, [x.shape[axis] for axis in perm], "Transpose", x, perm=list(perm))
+def transposed(c, x, perm):
+    return made(c, [x.shape[axis] for axis in perm], "Transpose", x, perm=list(perm))
 
 
 def _reshaped(c, x, shape):
-    return _made(c, shape, "Reshape", x, _constant(c, shape))
+    return made(c, shape, "Reshape", x, constant(c, shape))
 
 
 def transpose(c, x):
-    return _transposed(c, x, c.rng.permutation(x.rank).tolist())
+    return transposed(c, x, c.rng.permutation(x.rank).tolist())
 
 
 def merge_axes(c, x):
     exclude(x.rank < 3, "two axes must remain")
     axis = c.between(0, x.rank - 2)
     sizes = [_size(c, x, i) for i in range(x.rank)]
-    merged = c.node("Mul", *sizes[axis : axis + 2]) if c.chance() else _constant(c, [-1])
+    merged = c.node("Mul", *sizes[axis : axis + 2]) if c.chance() else constant(c, [-1])
     target = c.node("Concat", *sizes[:axis], merged, *sizes[axis + 2 :], axis=0)
     shape = (*x.shape[:axis], math.prod(x.shape[axis : axis + 2]), *x.shape[axis + 2 :])
-    return _made(c, shape, "Reshape", x, target)
+    return made(c, shape, "Reshape", x, target)
 
 
 def split_axis(c, x):
     exclude(x.rank > 4, "the rank would grow too large")
     axis = c.between(0, x.rank - 1)
     factor = c.pick(*(n for n in (1, 2, 2, 3, 3, 4) if x.shape[axis] % n == 0))
-    sizes, divisor = [_size(c, x, i) for i in range(x.rank)], _constant(c, [factor])
+    sizes, divisor = [_size(c, x, i) for i in range(x.rank)], constant(c, [factor])
     order = c.pick(1, -1)
     target = c.node(
         "Concat", *_replaced(sizes, axis, *[c.node("Div", sizes[axis], divisor), divisor][::order]), axis=0
     )
-    return _made(
+    return made(
         c, _replaced(x.shape, axis, *[x.shape[axis] // factor, factor][::order]), "Reshape", x, target
     )
 
@@ -97,69 +97,69 @@ def refactor(c, x):
 
 def crop(c, x):
     axis, step = c.between(0, x.rank - 1), c.pick(1, 1, 2, -1, -2)
-    middle, size = c.node("Div", _size(c, x, axis), _constant(c, [2])), x.shape[axis]
-    end = _constant(c, [np.iinfo(np.int64).max * np.sign(step)])
+    middle, size = c.node("Div", _size(c, x, axis), constant(c, [2])), x.shape[axis]
+    end = constant(c, [np.iinfo(np.int64).max * np.sign(step)])
     shape = _replaced(x.shape, axis, len(range(size)[size // 2 :: step]))
-    return _made(c, shape, "Slice", x, middle, end, _constant(c, [axis]), _constant(c, [step]))
+    return made(c, shape, "Slice", x, middle, end, constant(c, [axis]), constant(c, [step]))
 
 
 def pad_to_multiple(c, x):
     axis, multiple = c.between(0, x.rank - 1), c.between(2, 4)
-    amount = c.node("Mod", c.node("Neg", _size(c, x, axis)), _constant(c, [multiple]))
-    zeros = [_constant(c, [0])] * (2 * x.rank)
+    amount = c.node("Mod", c.node("Neg", _size(c, x, axis)), constant(c, [multiple]))
+    zeros = [constant(c, [0])] * (2 * x.rank)
     pads = c.node("Concat", *_replaced(zeros, axis + c.pick(0, x.rank), amount), axis=0)
     shape = _replaced(x.shape, axis, x.shape[axis] + -x.shape[axis] % multiple)
-    return _made(c, shape, "Pad", x, pads, mode=c.pick("constant", "edge"))
+    return made(c, shape, "Pad", x, pads, mode=c.pick("constant", "edge"))
 
 
 def add_positions(c, x):
     size = c.node("Squeeze", _size(c, x, x.rank - 1))
-    positions = c.node("Range", _constant(c, 0), size, _constant(c, 1))
+    positions = c.node("Range", constant(c, 0), size, constant(c, 1))
     shares = c.node("Div", *(c.node("Cast", n, to=onnx_type("float32")) for n in (positions, size)))
-    return _made(c, x.shape, "Add", x, shares)
+    return made(c, x.shape, "Add", x, shares)
 
 
 def gather(c, x):
     axis, count = c.between(0, x.rank - 1), c.between(1, 4)
     indices = c.rng.integers(-x.shape[axis], x.shape[axis], count)
-    return _made(c, _replaced(x.shape, axis, count), "Gather", x, indices, axis=axis)
+    return made(c, _replaced(x.shape, axis, count), "Gather", x, indices, axis=axis)
 
 
 def concat(c, x):
     axis = c.between(0, x.rank - 1)
-    other = c.pick(x.name, _weight(c, x.shape), activate(c, x).name)
-    return _made(c, _replaced(x.shape, axis, 2 * x.shape[axis]), "Concat", other, x, axis=axis)
+    other = c.pick(x.name, weight(c, x.shape), activate(c, x).name)
+    return made(c, _replaced(x.shape, axis, 2 * x.shape[axis]), "Concat", other, x, axis=axis)
 
 
 def activate(c, x):
-    return _made(c, x.shape, c.pick("Relu", "Tanh", "Sigmoid", "Neg", "LeakyRelu", "Identity"), x)
+    return made(c, x.shape, c.pick("Relu", "Tanh", "Sigmoid", "Neg", "LeakyRelu", "Identity"), x)
 
 
 def affine(c, x):
     per_channel = [x.shape[1], *[1] * (x.rank - 2)]
-    operands = [x, _weight(c, c.pick(per_channel, per_channel, c.stretchable(x.shape)))]
-    return _made(c, x.shape, c.pick("Add", "Mul", "Mul", "Sub"), *operands[:: c.pick(1, -1)])
+    operands = [x, weight(c, c.pick(per_channel, per_channel, c.stretchable(x.shape)))]
+    return made(c, x.shape, c.pick("Add", "Mul", "Mul", "Sub"), *operands[:: c.pick(1, -1)])
 
 
 def batch_norm(c, x):
     variance = c.operand(abs(c.values(x.shape[1:2])) + 1, constant=True)
-    return _made(c, x.shape, "BatchNormalization", x, *(_weight(c, x.shape[1:2]) for _ in range(3)), variance)
+    return made(c, x.shape, "BatchNormalization", x, *(weight(c, x.shape[1:2]) for _ in range(3)), variance)
 
 
 def along_axis(c, x):
     axis, name = c.between(0, x.rank - 1), c.pick("Softmax", "LogSoftmax", "CumSum")
-    y = _made(
-        c, x.shape, name, x, _constant(c, axis) if name == "CumSum" else None, axis=axis, reverse=c.flag()
+    y = made(
+        c, x.shape, name, x, constant(c, axis) if name == "CumSum" else None, axis=axis, reverse=c.flag()
     )
-    return _made(c, x.shape, "Tanh", y) if name == "CumSum" else y
+    return made(c, x.shape, "Tanh", y) if name == "CumSum" else y
 
 
 def reduce(c, x):
     name, axis = c.pick("ReduceMean", "ReduceMax"), c.between(0, x.rank - 1)
     keep = x.rank < 3 or c.chance()
-    operand = _constant(c, [axis]) if c.opset >= 18 else None
-    y = _made(c, _replaced(x.shape, axis, *[1] * keep), name, x, operand, axes=[axis], keepdims=int(keep))
-    return _made(c, x.shape, "Expand", y, c.node("Shape", x.name)) if keep and c.chance() else y
+    operand = constant(c, [axis]) if c.opset >= 18 else None
+    y = made(c, _replaced(x.shape, axis, *[1] * keep), name, x, operand, axes=[axis], keepdims=int(keep))
+    return made(c, x.shape, "Expand", y, c.node("Shape", x.name)) if keep and c.chance() else y
 
 
 def _window(c, x):
@@ -174,8 +174,8 @@ def _window(c, x):
 
 def _convolved(c, x, window, space, outputs, group=1):
     shape = [outputs, x.shape[1] // group, *window["kernel_shape"]]
-    weights = _weight(c, shape, math.prod(shape[1:])), c.maybe(_weight(c, [outputs]))
-    return _made(c, (x.shape[0], outputs, *space), "Conv", x, *weights, group=group, **window)
+    weights = weight(c, shape, math.prod(shape[1:])), c.maybe(weight(c, [outputs]))
+    return made(c, (x.shape[0], outputs, *space), "Conv", x, *weights, group=group, **window)
 
 
 def conv(c, x):
@@ -189,56 +189,56 @@ def conv_transpose(c, x):
     space = (np.array(x.shape[2:]) - 1) * window["strides"] + window["kernel_shape"]
     space -= np.reshape(window["pads"], (2, -1)).sum(0)
     exclude(min(space) < 1, "nothing remains")
-    w = _weight(c, [x.shape[1], outputs, *window["kernel_shape"]], 2 * x.shape[1])
-    return _made(c, (x.shape[0], outputs, *space), "ConvTranspose", x, w, **window)
+    w = weight(c, [x.shape[1], outputs, *window["kernel_shape"]], 2 * x.shape[1])
+    return made(c, (x.shape[0], outputs, *space), "ConvTranspose", x, w, **window)
 
 
 def pool(c, x):
     window, space = _window(c, x)
-    return _made(c, (*x.shape[:2], *space), c.pick("MaxPool", "AveragePool"), x, **window)
+    return made(c, (*x.shape[:2], *space), c.pick("MaxPool", "AveragePool"), x, **window)
 
 
 def upsample(c, x):
     exclude(x.rank != 4, "it is for images")
     shape = np.multiply(x.shape, [1, 1, *c.several(2, 1, 2)])
-    sizes = c.node("Mul", c.node("Shape", x.name), _constant(c, shape // x.shape))
-    return _made(c, shape, "Resize", x, None, None, sizes, mode=c.pick("nearest", "linear"))
+    sizes = c.node("Mul", c.node("Shape", x.name), constant(c, shape // x.shape))
+    return made(c, shape, "Resize", x, None, None, sizes, mode=c.pick("nearest", "linear"))
 
 
 def dense(c, x, width=None):
     shape = [x.shape[-1], width or c.between(1, 6)]
-    return _made(c, (*x.shape[:-1], shape[1]), "MatMul", x, _weight(c, shape, shape[0]))
+    return made(c, (*x.shape[:-1], shape[1]), "MatMul", x, weight(c, shape, shape[0]))
 
 
-def _attended(c, q, k, v):
-    swapped = _transposed(c, k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])
-    scores = _made(c, (*q.shape[:-1], k.shape[-2]), "MatMul", q, swapped)
-    scores = _made(c, scores.shape, "Div", scores, np.array(q.shape[-1], np.float32))
+def attended(c, q, k, v):
+    swapped = transposed(c, k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])
+    scores = made(c, (*q.shape[:-1], k.shape[-2]), "MatMul", q, swapped)
+    scores = made(c, scores.shape, "Div", scores, np.array(q.shape[-1], np.float32))
     if c.chance():
-        scores = _made(c, scores.shape, "Add", scores, c.values(c.stretchable(scores.shape)))
-    return _made(c, (*q.shape[:-1], v.shape[-1]), "MatMul", _made(c, scores.shape, "Softmax", scores), v)
+        scores = made(c, scores.shape, "Add", scores, c.values(c.stretchable(scores.shape)))
+    return made(c, (*q.shape[:-1], v.shape[-1]), "MatMul", made(c, scores.shape, "Softmax", scores), v)
 
 
 def _repeated_heads(c, x, times):
     wide = _replaced(x.shape, 1, x.shape[1], times)
-    copies = c.node("Expand", c.node("Unsqueeze", x.name, _constant(c, [2])), _constant(c, wide))
+    copies = c.node("Expand", c.node("Unsqueeze", x.name, constant(c, [2])), constant(c, wide))
     return _reshaped(c, Tensor(copies, wide), _replaced(x.shape, 1, x.shape[1] * times))
 
 
 def attention(c, x):
-    q, k, v = _made(c, x.shape, "Tanh", x), x, dense(c, x)
+    q, k, v = made(c, x.shape, "Tanh", x), x, dense(c, x)
     if x.rank == 4 and c.chance():
-        q = _made(c, _replaced(x.shape, 1, 2 * x.shape[1]), "Concat", q, x, axis=1)
+        q = made(c, _replaced(x.shape, 1, 2 * x.shape[1]), "Concat", q, x, axis=1)
         k, v = _repeated_heads(c, k, 2), _repeated_heads(c, v, 2)
-    return _attended(c, q, k, v)
+    return attended(c, q, k, v)
 
 
 def _combined(c, x, earlier):
     """With an earlier tensor of the same sizes, in whatever order it has them."""
     other = c.pick(*(y for y in earlier if sorted(y.shape) == sorted(x.shape)))
     if other.shape != x.shape or c.chance(0.2):
-        other = _transposed(c, other, np.argsort(other.shape)[np.argsort(np.argsort(x.shape))].tolist())
-    return _made(c, x.shape, c.pick("Add", "Sub", "Max"), x, other)
+        other = transposed(c, other, np.argsort(other.shape)[np.argsort(np.argsort(x.shape))].tolist())
+    return made(c, x.shape, c.pick("Add", "Sub", "Max"), x, other)
 
 
 _STEPS = (
@@ -258,7 +258,7 @@ _STEPS = (
 )
 
 
-def _grow(c, x, count, steps=_STEPS, most=_MAX_SIZE):
+def grow(c, x, count, steps=_STEPS, most=_MAX_SIZE):
     """Some steps start from an earlier tensor, and some tensors along the way are outputs too."""
     tensors = [x]
     while len(tensors) <= count:
@@ -276,11 +276,11 @@ def _grow(c, x, count, steps=_STEPS, most=_MAX_SIZE):
 
 def random_graph(c):
     shape = [c.between(1, 2), *c.several(c.pick(1, 2, 3, 3, 3, 4), 1, 6)]
-    _grow(c, _input(c, shape), c.between(3, 8))
+    grow(c, _input(c, shape), c.between(3, 8))
 
 
 def _finish(c, x):
-    _grow(c, x, 2, (activate, affine, batch_norm, transpose, crop), math.inf)
+    grow(c, x, 2, (activate, affine, batch_norm, transpose, crop), math.inf)
 
 
 def _wide_conv(c, channels, space, taps, stride=1):
@@ -314,7 +314,7 @@ def attention_in_blocks(c):
     batch, heads, keys = c.between(1, 2), c.between(1, 3), c.between(500, 1100)
     queries = 2**22 // (batch * 2 * heads * keys) + c.between(1, 50)
     k, v = (_repeated_heads(c, _input(c, [batch, heads, keys, 2]), 2) for _ in range(2))
-    _finish(c, _attended(c, _input(c, [batch, 2 * heads, queries, 2]), k, v))
+    _finish(c, attended(c, _input(c, [batch, 2 * heads, queries, 2]), k, v))
 
 
 WIDE = (

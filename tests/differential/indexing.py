@@ -113,7 +113,7 @@ def scatter_nd(c):
 
 
 def one_hot(c):
-    depth, shape = c.between(1, 4), c.shape(0, 3)
+    depth, shape = c.between(1, 4), c.shape(1, 3)
     values = c.values([2], c.pick("float32", "int64"))
     c.node(
         "OneHot", _indices(c, shape, depth + 2), c.sizes(depth), values, axis=c.maybe(c.axis(len(shape) + 1))
@@ -142,6 +142,8 @@ def reshape(c):
     cut = c.between(0, x.ndim)
     shape = [*x.shape[:cut], *c.pick([math.prod(x.shape[cut:])], x.shape[cut:][::-1]), *[1] * c.between(0, 1)]
     allowzero = c.flag() if c.opset >= 14 else None
+    moved_zero = any(n == 0 != x.shape[i] for i, n in enumerate(shape[: x.ndim]))
+    exclude(moved_zero and not allowzero, "a 0 would copy the size of another axis")
     if cut and not allowzero and c.chance():
         shape[c.between(0, cut - 1)] = 0
     if shape and x.size and c.chance():
@@ -193,6 +195,8 @@ def concat_or_split(c):
             split=parts,
         )
     else:
+        exclude(c.opset < 18 and sum(parts) % len(parts), "an uneven split needs opset 18")
+        exclude(-(-sum(parts) // len(parts)) * (len(parts) - 1) > sum(parts), "too little for the last part")
         c.node("Split", whole, outputs=len(parts), axis=axis, num_outputs=len(parts))
 
 

@@ -1,56 +1,83 @@
-"""What must hold for any list of cases."""
+"""The ways to run a list of cases. Each must give the oracle's answers, so each costs one compilation."""
+
+from copy import copy
 
 import jax
 import numpy as np
 
 import onnx2jax
-from tests.differential.case import feeds, needs_x64, packed
-from tests.differential.packs import assert_same
+from tests.differential.case import Excluded, feeds, needs_x64, packed
+from tests.differential.oracle import assert_same, consult
 from tests.models import assert_spec_fits
+from tests.targets import pretending
 
 
-def _results(cases, **options):
-    return list(onnx2jax.load(packed(cases), **options).run(feeds(cases)).values())
-
-
-def matches_the_oracle(cases):
-    """And the symbolic shapes evaluate to the real ones."""
-    model = onnx2jax.load(packed(cases))
+def directly(cases, **options):
+    """The symbolic shapes must also evaluate to the real ones."""
+    model = onnx2jax.load(packed(cases), **options)
     results = list(model.run(feeds(cases)).values())
-    assert_same(results, [y for case in cases for y in case.expected])
+    assert_same(results, cases)
     assert_spec_fits(model, feeds(cases), results)
 
 
-def rewrites_change_nothing(cases):
-    assert_same(_results(cases), _results(cases, optimize=False))
+def without_rewrites(cases):
+    directly(cases, optimize=False)
 
 
-def folding_equals_running(cases):
-    """With every operand a constant NumPy does the work, and with every operand an input XLA does."""
-    model = packed(cases, constants_as_inputs=True)
-    operands = feeds(cases) | {k: x for case in cases for k, x in case.constants.items() if not needs_x64(x)}
-    folded = onnx2jax.load(model, constants=operands).run({})
-    assert_same(folded.values(), onnx2jax.load(model).run(operands).values())
+def as_on_a_gpu(cases):
+    with pretending("gpu"):
+        directly(cases)
 
 
-def x64_changes_nothing(cases):
+def as_on_a_tpu(cases):
+    with pretending("tpu"):
+        directly(cases)
+
+
+def with_x64(cases):
     with jax.enable_x64(True):
-        wide = [np.asarray(y) for y in _results(cases)]
-        assert_same(wide, [y for case in cases for y in case.expected])
-    with jax.enable_x64(False):
-        assert_same(_results(cases), wide)
+        directly(cases)
 
 
-def vmap_equals_a_loop(cases):
-    """The second example has each input's elements in reverse, so that indices stay in range."""
+def _operands(cases):
+    return feeds(cases) | {k: x for case in cases for k, x in case.constants.items() if not needs_x64(x)}
+
+
+def all_constant(cases):
+    """NumPy does the work, as the graph is built."""
+    model = onnx2jax.load(packed(cases, constants_as_inputs=True), constants=_operands(cases))
+    assert_same(model.run({}).values(), cases)
+
+
+def none_constant(cases):
+    """XLA does all the work."""
+    model = onnx2jax.load(packed(cases, constants_as_inputs=True))
+    assert_same(model.run(_operands(cases)).values(), cases)
+
+
+def under_vmap(cases):
     deciding = {name for case in cases for name in case.deciding}
     model = onnx2jax.load(packed(cases), constants={k: x for k, x in feeds(cases).items() if k in deciding})
-    first = {name: x for name, x in feeds(cases).items() if name not in deciding}
-    second = {name: np.flip(x) if x.dtype.kind == "f" else x for name, x in first.items()}
-    stacked = {name: np.stack([first[name], second[name]]) for name in first}
+    examples = cases, list(map(_reversed, cases))
+    first, second = map(feeds, examples)
+    stacked = {name: np.stack([first[name], second[name]]) for name in first if name not in deciding}
     mapped = jax.jit(jax.vmap(lambda inputs: list(model.run(inputs).values()), axis_size=2))(stacked)
-    for i, example in enumerate((first, second)):
-        assert_same([np.asarray(y)[i] for y in mapped], model.run(example).values())
+    for i, example in enumerate(examples):
+        assert_same([np.asarray(y)[i] for y in mapped], example)
 
 
-EQUIVALENCES = (rewrites_change_nothing, folding_equals_running, x64_changes_nothing, vmap_equals_a_loop)
+def _reversed(case):
+    """With the elements of its float inputs in reverse. The others stay, so that indices are in range."""
+    other = copy(case)
+    other.inputs = {
+        name: np.array(np.flip(x)) if x.dtype.kind == "f" and name not in case.deciding else x
+        for name, x in case.inputs.items()
+    }
+    try:
+        consult(other)
+    except Excluded:
+        return case
+    return other
+
+
+OTHER_WAYS = (without_rewrites, as_on_a_gpu, as_on_a_tpu, with_x64, all_constant, none_constant, under_vmap)

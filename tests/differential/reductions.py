@@ -40,6 +40,7 @@ def top_k(c):
     x = c.values(c.shape(1), c.dtype("TopK"), 3)
     axis = c.axis(x.ndim)
     k = c.between(0, x.shape[axis])
+    exclude(k == 0 and c.opset < 10, "the attribute must be positive")
     c.node("TopK", x, c.sizes([k]) if c.opset >= 10 else None, outputs=2, k=k, axis=axis, largest=c.flag())
 
 
@@ -96,6 +97,7 @@ def layer_norm(c):
     name = c.pick("LayerNormalization", "RMSNormalization")
     x = _spread(c, c.shape(1), c.dtype(name))
     axis = c.axis(x.ndim)
+    exclude(0 in x.shape[axis:], "the mean of none is undefined")
     scale, bias = (c.values(c.pick(x.shape[axis:], c.stretchable(x.shape)), x.dtype) for _ in range(2))
     outputs = c.between(1, c.schema(name).max_output)
     bias = c.maybe(bias) if name == "LayerNormalization" else None

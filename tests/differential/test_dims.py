@@ -98,5 +98,6 @@ def test_dims_behave_as_the_integers_they_stand_for(tally, rng):
             _assert_reads_as(size, values)
         _assert_compares_soundly(a, b, list(zip(a_values, b_values, strict=True)))
     except Undecided:  # the expression is past the limit on its size
+        tally["Dim cases too large to compare"] += 1
         return
     tally["Dim cases compared"] += 1

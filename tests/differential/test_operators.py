@@ -3,7 +3,7 @@
 import pytest
 
 from tests.differential import elementwise, indexing, products, properties, reductions, windows
-from tests.differential.packs import for_seeds, verify
+from tests.differential.packs import verify
 
 FAMILIES = (
     elementwise.FAMILIES | windows.FAMILIES | indexing.FAMILIES | reductions.FAMILIES | products.FAMILIES
@@ -17,12 +17,10 @@ pytestmark = [
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-@for_seeds(2)
 def test_operators_match_the_oracle(family, tally, seed):
-    verify(properties.matches_the_oracle, FAMILIES[family], seed, tally)
+    verify(properties.directly, FAMILIES[family], seed, tally, packs=2)
 
 
-@pytest.mark.parametrize("check", properties.EQUIVALENCES)
-@for_seeds(1)
-def test_two_ways_to_run_an_operator_agree(check, tally, seed):
+@pytest.mark.parametrize("check", properties.OTHER_WAYS)
+def test_operators_match_the_oracle_however_they_are_run(check, tally, seed):
     verify(check, MAKERS, seed, tally)

@@ -57,6 +57,8 @@ def conv_transpose(c):
     whole = (np.array(space) - 1) * strides + spans + (extra or 0)
     if c.chance(0.25):
         window |= {"pads": None, "output_shape": [c.between(max(n - 3, 1), n) for n in whole]}
+    cropped = np.reshape(window["pads"] or [0] * 2 * len(space), (2, -1)).sum(0)
+    exclude(any(whole <= cropped), "nothing remains")
     is_same = "SAME" in str(window["auto_pad"]) and "output_shape" not in window
     exclude(is_same and any(whole < space * strides), "ONNX Runtime stops short of size * stride")
     bias = c.maybe(c.values([group * outputs], dtype))

@@ -1,0 +1,56 @@
+"""What a case must give, by ONNX Runtime, and how closely."""
+
+import re
+
+import jax
+import numpy as np
+
+from tests.closeness import allowed_errors, assert_within
+from tests.differential.case import feeds, packed
+from tests.models import onnxruntime
+
+_TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 2e-5}
+# Valid cases that ONNX Runtime cannot run. Any other error of its means that a generator is at fault.
+_LIMITS = (
+    "NOT_IMPLEMENTED",
+    "data type is not supported with Scatter",
+    "Dilation not supported for AutoPadType::SAME",
+    "Pad reflect: p.*-pad .* exceeds maximum allowed",  # it crops first, and then has too little to reflect
+    "The only subscript labels allowed",  # an upper-case letter in an Einsum's implicit output
+    "padding values must be non-negative",  # its own SAME padding, for a stride wider than the window
+    "is not defined for empty set with bool type",
+    "running MatMul node.*Tensor type mismatch",  # an empty sum of unsigned integers
+)
+
+
+class Unanswered(Exception):
+    """ONNX Runtime cannot run this valid case."""
+
+
+def consult(case):
+    """Sets the case's expected outputs, and the error that each of their elements may have."""
+    model = packed([case])
+    try:
+        case.expected = onnxruntime(model, feeds([case]))
+    except Exception as error:  # its errors share no base class
+        if re.search("|".join(_LIMITS), str(error)):
+            raise Unanswered from error
+        raise AssertionError(f"ONNX Runtime finds fault with this case: {error}\n{case}") from error
+    case.allowed = [allowed(y) if y.dtype.kind == "f" else None for y in case.expected]
+
+
+def allowed(want):
+    """Operands are of order 1 or more, so a result that is small throughout has cancelled."""
+    return allowed_errors(want.astype(float), _TOLERANCES[want.dtype.name], least_largest=1)
+
+
+def assert_same(got, cases):
+    """`got` has the outputs of all the cases. Types may differ only as they do with x64 off."""
+    expected = [pair for case in cases for pair in zip(case.expected, case.allowed, strict=True)]
+    for a, (b, errors) in zip(map(np.asarray, got), expected, strict=True):
+        assert a.shape == b.shape, f"the shape is {a.shape}, not {b.shape}"
+        assert a.dtype in (b.dtype, jax.dtypes.canonicalize_dtype(b.dtype)), f"{a.dtype} is not {b.dtype}"
+        if a.dtype.kind == "f":
+            assert_within(a.astype(float), b.astype(float), errors)
+        elif not np.array_equal(a, b):
+            np.testing.assert_array_equal(a, b)
