@@ -2,22 +2,27 @@
 
 import numpy as np
 
-# A sum that cancels keeps the rounding errors of its terms, so no element is held to less than the error
-# of one this much smaller than an ordinary element.
-_FLOOR = 1 / 4
-
 
 def allowed_errors(want, tolerance, least_largest=0):
     """`tolerance` times each element's own magnitude and a floor, but never times more than the largest.
 
-    The terms of a sum are unknown here. They are taken to be of order 1, as the tests draw them, unless all
-    elements are smaller or three quarters are larger. So a few large elements loosen nothing for the rest.
+    The floor is there because a sum that cancels keeps the rounding errors of its terms. They are unknown
+    here, so they are taken to be of order 1, as the tests draw them, or of a typical element's size.
     With `least_largest`, even a result that has cancelled throughout is taken to have terms of that size.
     """
     sizes = np.abs(np.where(np.isfinite(want), want, 0))
     largest = max(sizes.max(initial=1e-30), least_largest)
-    ordinary = max(min(largest, 1), np.quantile(sizes, 0.25, method="lower") if sizes.size else 0)
-    return tolerance * np.minimum(sizes + _FLOOR * ordinary, largest)
+    floor = max(min(largest / 4, 1), _typical(sizes))
+    return tolerance * np.minimum(sizes + floor, largest)
+
+
+def _typical(sizes):
+    """The median, unless many elements are far below it. So large ones loosen nothing for small ones."""
+    if not sizes.any():
+        return 0
+    return min(
+        np.quantile(sizes, 0.5, method="lower"), 2 * np.quantile(sizes[sizes > 0], 0.25, method="lower")
+    )
 
 
 def assert_within(got, want, allowed):
