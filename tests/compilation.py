@@ -7,7 +7,8 @@ from unittest.mock import patch
 import jax
 
 # XLA's older code generator takes a third of the time, but only JAX 0.10 has it. XLA keeps a flag's last
-# value, so the default is spelled out too.
+# value, so the default is spelled out too. The older one casts a tiny negative number to NaN in the `fnuz`
+# types, so tests of those must compile as users do.
 _HAS_OLDER_GENERATOR = jax.__version_info__ < (0, 11)
 _DEFAULT = "--xla_flags_reset=true --xla_cpu_use_fusion_emitters=true" if _HAS_OLDER_GENERATOR else ""
 _FAST = "--xla_cpu_use_fusion_emitters=false" if _HAS_OLDER_GENERATOR else ""

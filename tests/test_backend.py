@@ -81,7 +81,12 @@ def names_of(kind):
 @pytest.mark.usefixtures("fast_compilation")  # the tests in ops/ compile as users do
 @pytest.mark.parametrize("share", range(SHARES))
 def test_node_cases(suite, share):
-    run_cases(suite, [name for name in names_of("node")[share::SHARES] if name not in NOISY_REFERENCES])
+    names = names_of("node")[share::SHARES]
+    run_cases(suite, [name for name in names if name not in NOISY_REFERENCES and "FNUZ" not in name])
+
+
+def test_node_cases_that_fast_compilation_gets_wrong(suite):
+    run_cases(suite, [name for name in names_of("node") if "FNUZ" in name])
 
 
 @pytest.mark.usefixtures("suite")

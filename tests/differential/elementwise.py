@@ -158,6 +158,6 @@ FAMILIES = {
     "elementwise": (unary, unary, activation, binary, binary, variadic, power, prelu, where, clip),
     "division and casts": (
         *(integer_division, integer_division, float_remainder, bit_shift),
-        *(cast, cast, narrow_float_cast, quantize),
+        *(cast, cast, quantize),
     ),
 }
