@@ -13,7 +13,7 @@ ROOT = Path(__file__).parents[1]
 MAY_IMPORT = {
     "core": {"ml_dtypes"},
     "reader": {"core", "onnx", "onnx_ir", "google"},
-    "ops": {"core", "PIL"},
+    "ops": {"core", "PIL", "re2"},
     "expand": {"core", "ops", "reader"},
     "numerics": {"core"},
     "rewrite": {"core", "numerics"},

@@ -1,63 +1,85 @@
-"""Matching regular expressions as RE2 does: the longest match, without backtracking.
+"""Regular expressions, which ONNX specifies in the syntax of the RE2 library.
 
-Python's `re` reads several constructs differently, prefers the first alternative to the longest, and
-can take exponential time.
+RE2's own package, google-re2, is an optional dependency. If it is not installed, `regex_without_re2.py`
+runs the common patterns.
 """
 
 from collections.abc import Iterator
-from functools import lru_cache
+from typing import Protocol
 
-from onnx2jax.ops.text.regex_syntax import State, is_word, parse
+from onnx2jax.core import InvalidModelError, UnsupportedError
+from onnx2jax.ops.text.regex_without_re2 import PythonRegex
 
 
-class Regex:
-    def __init__(self, pattern: str) -> None:
-        self._end = State()
-        self._start = frozenset([parse(pattern, self._end)])
-        self._step = lru_cache(maxsize=2**14)(self._advance)
-
+class Regex(Protocol):
     def matches(self, text: str) -> bool:
         """Whether the whole text matches."""
-        return self._longest(text, 0) == len(text)
 
     def spans(self, text: str, min_length: int = 0) -> Iterator[tuple[int, int]]:
-        """The matches of at least `min_length` characters, from the left and without overlaps."""
-        start = 0
-        while start <= len(text):
-            end = self._longest(text, start)
-            if end is not None and end - start >= min_length:
-                yield start, end
-                start = max(end, start + 1)
-            else:
-                start += 1
+        """The matches of at least `min_length` characters, from the left and without overlaps.
 
-    def _longest(self, text: str, start: int) -> int | None:
-        states, end = self._start, None
-        before = _kind(text[start - 1]) if start else ""
-        for position in range(start, len(text) + 1):
-            has_matched, states, before = self._step(states, before, text[position : position + 1])
-            if has_matched:
-                end = position
-            if not states:
-                break
-        return end
+        Of those that start at one place, the longest is taken.
+        """
 
-    def _advance(
-        self, states: frozenset[State], before: str, char: str
-    ) -> tuple[bool, frozenset[State], str]:
-        """Whether a match ends just before `char`, and the states and the context after it."""
-        seen, pending, following = set[State](), list(states), set[State]()
-        while pending:
-            if (state := pending.pop()) in seen:
+
+def compile_regex(pattern: str) -> Regex:
+    return _Re2Regex(pattern) if _has_re2() else PythonRegex(pattern)
+
+
+def _has_re2() -> bool:
+    """Other packages also install a module named re2. Theirs have no options for the longest match."""
+    try:
+        import re2
+    except ImportError:
+        return False
+    return hasattr(re2, "Options")
+
+
+class _Re2Regex:
+    """RE2 is given UTF-8 bytes. Given a str, it would encode the whole text again for every token."""
+
+    def __init__(self, pattern: str) -> None:
+        import re2
+
+        options = re2.Options()
+        options.longest_match, options.never_capture, options.log_errors = True, True, False
+        self._pattern = pattern
+        try:
+            self._compiled = re2.compile(_encode(pattern), options)
+        except re2.error as error:
+            reason = error.args[0].decode(errors="replace")
+            if "too large" in reason:
+                raise UnsupportedError(f"the pattern {pattern!r} is too large for RE2") from None
+            raise InvalidModelError(f"{pattern!r} is not valid RE2 syntax: {reason}") from None
+
+    def matches(self, text: str) -> bool:
+        return self._compiled.fullmatch(_encode(text)) is not None
+
+    def spans(self, text: str, min_length: int = 0) -> Iterator[tuple[int, int]]:
+        data = _encode(text)
+        position = 0  # in bytes, like the two ends of a match
+        counted_bytes = start = 0  # where the last match began, in bytes and in characters
+        while position <= len(data) and (found := self._compiled.search(data, position)):
+            first, last = found.span()
+            position = first + 1
+            if _is_inside_character(data, first):  # \B holds between the bytes of a character
                 continue
-            seen.add(state)
-            if state.reads is None:
-                pending.extend(state.next if state.asserts(before, char) else ())
-            elif char and state.reads(char):
-                following.update(state.next)
-        return self._end in seen, frozenset(following), _kind(char)
+            if _is_inside_character(data, last):
+                raise UnsupportedError(rf"the \C in {self._pattern!r} ends a token inside a character")
+            start, counted_bytes = start + _characters(data[counted_bytes:first]), first
+            if (length := _characters(data[first:last])) >= min_length:
+                yield start, start + length
+                position = max(position, last)
 
 
-def _kind(char: str) -> str:
-    """A character that no assertion can tell from `char`, so that few steps need caching."""
-    return char if char == "\n" else "a" if is_word(char) else " "
+def _encode(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _characters(data: bytes) -> int:
+    return len(data.decode(errors="surrogatepass"))
+
+
+def _is_inside_character(data: bytes, position: int) -> bool:
+    """In UTF-8, every byte of a character but the first begins with the bits 10."""
+    return position < len(data) and data[position] >> 6 == 0b10

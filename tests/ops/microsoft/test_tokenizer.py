@@ -2,6 +2,7 @@ import pytest
 
 import onnx2jax
 from tests.ops.ml.nodes import check_node, load_node, node, strings
+from tests.ops.text.packages import either_package, without_re2  # noqa: F401
 
 TEXTS = strings([["a cat; the  café", ""], ["ab;abc", "x\ny"]])
 
@@ -12,6 +13,7 @@ def tokenizer(**changes):
     )
 
 
+@pytest.mark.usefixtures("either_package")
 @pytest.mark.parametrize("mark", [0, 1])
 @pytest.mark.parametrize(
     "rule",
@@ -22,6 +24,25 @@ def tokenizer(**changes):
         {"tokenexp": "nowhere"},
         {"separators": [""]},
         {"separators": [";", " +"], "mincharnum": 3},
+        {
+            "separators": [
+                " ",
+                "[.]",
+                r"\?",
+                ",",
+                ";",
+                ":",
+                r"\!",
+                r"\(",
+                r"\)",
+                "\n",
+                r"\"",
+                "'",
+                "-",
+                r"\[",
+                "@",
+            ]
+        },
     ],
 )
 def test_tokens(rule, mark):
