@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from onnx2jax import core
-from onnx2jax.core import InvalidModelError, ShapeError, Value
+from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import INT32, Array, DType
 
 # Numbered as TreeEnsemble numbers them.
@@ -98,8 +98,6 @@ def _columns(x: Value, features: Array, negated: Array, nan_passes: Array) -> tu
 
     The last column is for leaves. It holds ones, and their threshold is 0.
     """
-    if core.at_most(x.shape[1], int(features.max(initial=-1))):
-        raise ShapeError(f"a tree tests feature {features.max()}, but the input is {x}")
     forms, columns = np.unique(np.stack([features, negated, nan_passes], 1), axis=0, return_inverse=True)
     table = _at(core.transpose(x, (1, 0)), core.constant(forms[:, 0], INT32))
     if negated.any():

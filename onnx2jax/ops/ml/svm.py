@@ -9,6 +9,7 @@ from onnx2jax.core import Value
 from onnx2jax.core.dtypes import INT32, Array
 from onnx2jax.ops.attributes import as_indices, as_matrix, check_length, one_of
 from onnx2jax.ops.ml.linear import products
+from onnx2jax.ops.ml.row_blocks import in_row_blocks
 from onnx2jax.ops.ml.scores import as_rows, both_classes, final_scores, label
 from onnx2jax.ops.products.distance import squared_distances
 from onnx2jax.ops.registry import ML, operator
@@ -40,8 +41,18 @@ def svm_regressor(
     x = as_rows(x)
     if n_supports:
         check_length("coefficients", coefficients, n_supports)
-        x = _kernel(x, as_matrix("support_vectors", support_vectors, n_supports), kernel_type, kernel_params)
-    y = products(x, as_matrix("coefficients", coefficients, 1)) + rho[0]
+        vectors, weights = (
+            _read_vectors(support_vectors, n_supports, x),
+            as_matrix("coefficients", coefficients, 1),
+        )
+        (y,) = in_row_blocks(
+            lambda rows: [products(_kernel(rows, vectors, kernel_type, kernel_params), weights)],
+            x,
+            n_supports,
+        )
+    else:
+        y = products(x, as_matrix("coefficients", coefficients, 1))
+    y += rho[0]
     if one_class:
         y = core.where(y > 0, core.constant(1, y.dtype), -1)
     return final_scores(y, post_transform)
@@ -77,24 +88,35 @@ def svm_classifier(
     check_length("rho", rho, pairs)
     check_length("prob_a", prob_a, 0, pairs)
     check_length("prob_b", prob_b, len(prob_a))
-    vectors = as_matrix("support_vectors", support_vectors, sum(vectors_per_class))
-    kernel = _kernel(x, vectors, kernel_type, kernel_params)
-    scores = _margins(kernel, as_matrix("coefficients", coefficients, classes - 1), counts)
-    scores += core.constant(rho, x.dtype)
-    votes = core.reduce_sum(_against_each(core.convert(scores > 0, INT32), classes), 2)
-    if prob_a:
-        odds = scores * core.constant(prob_a, x.dtype) + core.constant(prob_b, x.dtype)
-        chances = core.clip(core.sigmoid(-odds), _MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
-        scores = _couple(_against_each(chances, classes), classes)
-    elif classes == 2:
-        scores = both_classes(scores, post_transform, is_probability=False)
-    return label(labels, core.argmax(votes, 1)), final_scores(scores, post_transform)
+    vectors = _read_vectors(support_vectors, sum(vectors_per_class), x)
+    weights = as_matrix("coefficients", coefficients, classes - 1)
+
+    def classify(rows: Value) -> list[Value]:
+        scores = _margins(_kernel(rows, vectors, kernel_type, kernel_params), weights, counts)
+        scores += core.constant(rho, x.dtype)
+        votes = core.reduce_sum(_against_each(core.convert(scores > 0, INT32), classes), 2)
+        if prob_a:
+            odds = scores * core.constant(prob_a, x.dtype) + core.constant(prob_b, x.dtype)
+            chances = core.clip(core.sigmoid(-odds), _MIN_PROBABILITY, 1 - _MIN_PROBABILITY)
+            scores = _couple(_against_each(chances, classes), classes)
+        elif classes == 2:
+            scores = both_classes(scores, post_transform, is_probability=False)
+        return [core.argmax(votes, 1), scores]
+
+    winners, scores = in_row_blocks(classify, x, classes * max(int(counts.max()), classes))
+    return label(labels, winners), final_scores(scores, post_transform)
+
+
+def _read_vectors(support_vectors: Sequence[float], count: int, x: Value) -> Array:
+    """The support vectors as the rows of a matrix, which must be as wide as the input."""
+    vectors = as_matrix("support_vectors", support_vectors, count)
+    core.check_shape("the input", x, (x.shape[0], vectors.shape[1]))
+    return vectors
 
 
 def _kernel(x: Value, vectors: Array, kernel_type: str, parameters: Sequence[float]) -> Value:
     """[rows, vectors]."""
     core.check_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
-    core.check_shape("the input", x, (x.shape[0], vectors.shape[1]))
     check_length("kernel_params", parameters, 0, 3)
     gamma, offset, degree = parameters or (0, 0, 0)
     if kernel_type == "LINEAR":

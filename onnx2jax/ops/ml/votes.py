@@ -6,9 +6,10 @@ from typing import Literal
 import numpy as np
 
 from onnx2jax import core
-from onnx2jax.core import Value
+from onnx2jax.core import ShapeError, Value
 from onnx2jax.core.dtypes import INT32, Array
 from onnx2jax.ops.ml.forest import Forest, reach_leaves
+from onnx2jax.ops.ml.row_blocks import in_row_blocks
 
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # numbered as TreeEnsemble numbers them
 
@@ -35,6 +36,22 @@ class Votes:
 def tally(x: Value, forest: Forest, votes: Votes, targets: int, aggregate: str) -> Value:
     """[rows, targets]. A target that no leaf votes for scores 0."""
     core.check_choice("aggregate_function", aggregate, AGGREGATES)
+    if core.at_most(x.shape[1], int(forest.features.max(initial=-1))):
+        raise ShapeError(f"a tree tests feature {forest.features.max()}, but the input is {x}")
+    # For each row and tree there is a set of members to compare with, and later the votes of a leaf.
+    per_tree = max(forest.members.shape[1], 1 if _is_scattered(votes, targets) else targets)
+    (scores,) = in_row_blocks(
+        lambda rows: [_scores(rows, forest, votes, targets, aggregate)], x, len(forest.roots) * per_tree
+    )
+    return scores
+
+
+def _is_scattered(votes: Votes, targets: int) -> bool:
+    """Whether each leaf's one vote is put in its place, rather than kept as a row with all targets."""
+    return targets > _MAX_SPARSE_ROW and bool(np.bincount(votes.leaves).max(initial=0) <= 1)
+
+
+def _scores(x: Value, forest: Forest, votes: Votes, targets: int, aggregate: str) -> Value:
     reduction, mode, ufunc = _REDUCTIONS[aggregate]
     nothing = core.identity_of(reduction, x.dtype)
     slots, leaf_at = reach_leaves(x, forest)
@@ -43,7 +60,7 @@ def tally(x: Value, forest: Forest, votes: Votes, targets: int, aggregate: str) 
     def reached(by_leaf: Array, dtype: core.dtypes.DType) -> Value:
         return core.gather(core.constant(by_leaf[leaf_at], dtype), [slots], in_range=True)
 
-    if targets > _MAX_SPARSE_ROW and np.bincount(votes.leaves).max(initial=0) <= 1:
+    if _is_scattered(votes, targets):
         weight, target = np.full(leaves, nothing, float), np.zeros(leaves, INT32)
         weight[votes.leaves], target[votes.leaves] = votes.weights, votes.targets
         places = [core.iota(x.shape[0], INT32), reached(target, INT32)]

@@ -13,7 +13,9 @@ def squared_distances(a: Value, b: Value) -> Value:
         return [total + core.integer_pow(of_a[:, None] - of_b, 2)]
 
     zeros = core.full((a.shape[0], b.shape[0]), 0, a.dtype)
-    return core.scan(add_feature, [zeros], [core.transpose(x, (1, 0)) for x in (a, b)], b.shape[1])[0]
+    features = [core.transpose(x, (1, 0)) for x in (a, b)]
+    # A gradient would otherwise keep the differences of every pair of rows in every feature.
+    return core.scan(add_feature, [zeros], features, b.shape[1], recompute=True)[0]
 
 
 @operator("CDist", domain=MICROSOFT)

@@ -1,5 +1,6 @@
 """Models of one ai.onnx.ml node, and random trees to put in them."""
 
+import jax
 import numpy as np
 from onnx import helper, numpy_helper
 
@@ -27,6 +28,12 @@ def check_node(node, x, **options):
 
 def load_node(node, x, **options):
     return onnx2jax.load(build([node], {"x": x}, outputs=" ".join(node.output), **options))
+
+
+def scratch_mb(function, *shapes):
+    """The temporary memory that XLA plans for float32 arguments of these shapes. Nothing is run."""
+    specs = (jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes)
+    return jax.jit(function).lower(*specs).compile().memory_analysis().temp_size_in_bytes >> 20
 
 
 def floats(*shape, seed=0):
