@@ -10,7 +10,7 @@ from onnx2jax import core
 from onnx2jax.core import ShapeError, Value, dtypes
 from onnx2jax.core.dtypes import INT32, STRING, Array
 from onnx2jax.ops.registry import MICROSOFT, operator
-from onnx2jax.ops.text.objects import host_array
+from onnx2jax.ops.text.host_arrays import host_array
 
 _UINT32, _UINT64 = np.dtype(np.uint32), np.dtype(np.uint64)
 _Words = TypeVar("_Words", Value, Array)  # of uint32, one for each key

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import STRING, Array
 from onnx2jax.ops.registry import MICROSOFT, operator
-from onnx2jax.ops.text.objects import host_resized, padded
+from onnx2jax.ops.text.host_arrays import host_resized, padded
 from onnx2jax.ops.text.regex import Regex, compile_regex
 from onnx2jax.ops.text.strings import check_strings
 

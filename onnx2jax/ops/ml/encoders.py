@@ -1,4 +1,7 @@
-"""Mapping categories to other categories, or to indicator vectors."""
+"""The operators that map categories to other categories, or to one-hot vectors.
+
+They are LabelEncoder, CategoryMapper and OneHotEncoder. A category is a string or a number.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +13,7 @@ from onnx2jax.core import InputError, Value
 from onnx2jax.core.dtypes import FLOAT32, INT64, STRING, Array
 from onnx2jax.ops.attributes import check_length, check_parallel, one_of
 from onnx2jax.ops.registry import ML, operator
-from onnx2jax.ops.text.lookup import find
+from onnx2jax.ops.text.key_lookup import find
 
 
 @operator("LabelEncoder", since=2, domain=ML)

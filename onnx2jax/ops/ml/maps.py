@@ -1,4 +1,7 @@
-"""Converting between tensors and maps, which are dicts on the host."""
+"""The operators ZipMap, DictVectorizer and CastMap, which convert between tensors and maps.
+
+A map is a Python dict, so they run on the host.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +12,7 @@ from onnx2jax.core import Boxed, InputError, ShapeError, Value
 from onnx2jax.core.dtypes import FLOAT32, INT64, STRING, Array, DType
 from onnx2jax.ops.attributes import as_indices, one_of
 from onnx2jax.ops.registry import ML, operator
-from onnx2jax.ops.text.objects import box, host_array, host_resized
+from onnx2jax.ops.text.host_arrays import box, host_array, host_resized
 
 # For each `cast_to`: the type, the conversion, and what ONNX Runtime puts in the gaps of a sparse map.
 _CASTS: dict[str, tuple[DType, Callable[[float | str], object], object]] = {

@@ -1,4 +1,4 @@
-"""Selecting, filling and scaling features."""
+"""The operators that select, join, fill in and scale features before a model reads them."""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""What the models share: rows of features in, and scores and labels out."""
+"""The first and last steps that linear models, tree ensembles and support vector machines share.
+
+They read their input as rows of features, and turn raw scores into final scores and labels.
+"""
 
 import math
 

@@ -1,4 +1,8 @@
-"""Support vector machines, laid out as libsvm stores them."""
+"""The operators SVMRegressor and SVMClassifier.
+
+Their attributes hold a support vector machine as libsvm stores it: the vectors are sorted by class, and
+there is a binary classifier for each pair of classes.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Operators on strings. They run on the host."""
+"""The operators StringConcat, RegexFullMatch, StringSplit and StringNormalizer. They run on the host."""
 
 from collections.abc import Callable, Sequence
 
@@ -8,7 +8,7 @@ from onnx2jax import core
 from onnx2jax.core import Value
 from onnx2jax.core.dtypes import BOOL, INT64, STRING, Array, DType
 from onnx2jax.ops.registry import operator
-from onnx2jax.ops.text.objects import host_array, host_resized, padded
+from onnx2jax.ops.text.host_arrays import host_array, host_resized, padded
 from onnx2jax.ops.text.regex import compile_regex
 
 

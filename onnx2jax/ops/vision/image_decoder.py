@@ -9,7 +9,7 @@ from onnx2jax import core
 from onnx2jax.core import InputError, ShapeError, UnsupportedError, Value
 from onnx2jax.core.dtypes import UINT8, Array
 from onnx2jax.ops.registry import operator
-from onnx2jax.ops.text.objects import host_resized
+from onnx2jax.ops.text.host_arrays import host_resized
 
 # Only the formats that the specification lists: some of Pillow's others start external programs.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")

@@ -1,4 +1,7 @@
-"""Combining what the leaves of a forest say into a score per target."""
+"""Combining the votes of the leaves that a row reaches into a score for each target.
+
+A vote is a weight that a leaf gives to one target, which is a class or an output of a regressor.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,8 +11,8 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import ShapeError, Value
 from onnx2jax.core.dtypes import INT32, Array
-from onnx2jax.ops.ml.forest import Forest, reach_leaves
 from onnx2jax.ops.ml.row_blocks import in_row_blocks
+from onnx2jax.ops.ml.tree_descent import Forest, reach_leaves
 
 AGGREGATES = ("AVERAGE", "SUM", "MIN", "MAX")  # numbered as TreeEnsemble numbers them
 

@@ -1,6 +1,6 @@
-"""Evaluating decision trees: every row descends every tree at once, a level at a time.
+"""Finding the leaf that each row reaches in each tree. All rows descend all trees at once, level by level.
 
-The loop knows one test, `column <= threshold`. The other orderings become it by negating the feature
+A step knows one test, `column <= threshold`. The other orderings become it by negating the feature
 or swapping the children, and NaN is sent the right way by a column in which it is -inf. Thresholds are
 never nudged to turn < into <=, because the nudge would be lost when float64 runs as float32.
 """

@@ -1,4 +1,7 @@
-"""Python objects as values, for operators that run on the host."""
+"""Building blocks for operators that run as Python on the host, outside the compiled program.
+
+They wrap a function of NumPy arrays as a step of the graph, even if its result's size depends on the data.
+"""
 
 from collections.abc import Callable, Sequence
 

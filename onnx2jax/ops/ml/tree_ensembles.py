@@ -1,4 +1,8 @@
-"""The tree ensemble operators: their attributes, read into a Forest and its Votes."""
+"""The operators TreeEnsemble, TreeEnsembleRegressor and TreeEnsembleClassifier.
+
+This file checks their attributes and reads them into a `Forest` and its `Votes`. `tree_descent.py` finds
+the leaves that each row reaches, and `tree_votes.py` combines those leaves' votes into scores.
+"""
 
 from collections.abc import Sequence
 from typing import TypedDict, Unpack
@@ -9,9 +13,9 @@ from onnx2jax import core
 from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import FLOAT64, INT64, Array
 from onnx2jax.ops.attributes import as_indices, check_length, check_parallel, one_of
-from onnx2jax.ops.ml.forest import MEMBER, MODES, Forest
 from onnx2jax.ops.ml.scores import POST_TRANSFORMS, as_rows, both_classes, final_scores, label, transform
-from onnx2jax.ops.ml.votes import AGGREGATES, Votes, tally
+from onnx2jax.ops.ml.tree_descent import MEMBER, MODES, Forest
+from onnx2jax.ops.ml.tree_votes import AGGREGATES, Votes, tally
 from onnx2jax.ops.registry import ML, operator
 
 _TIE = 1e-6

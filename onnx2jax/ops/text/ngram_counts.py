@@ -1,4 +1,7 @@
-"""Counting n-grams: on the host for strings, and as array code for integers."""
+"""The operator TfIdfVectorizer, which counts how often each of a fixed list of n-grams occurs.
+
+Strings are counted on the host, and integers in the compiled program.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,8 +13,8 @@ from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import FLOAT32, INT32, INT64, STRING, Array
 from onnx2jax.ops.attributes import as_indices, check_length, one_of
 from onnx2jax.ops.registry import operator
-from onnx2jax.ops.text.lookup import find_rows
-from onnx2jax.ops.text.objects import host_array
+from onnx2jax.ops.text.host_arrays import host_array
+from onnx2jax.ops.text.key_lookup import find_rows
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,4 +1,8 @@
-"""Finding elements in a fixed list of keys."""
+"""Finding the position of each element of a tensor in a fixed list of keys.
+
+The encoders look up categories this way, and TfIdfVectorizer looks up n-grams. Strings are found in a dict
+on the host. Numbers are found by a binary search in the compiled program, which also works under `jit`.
+"""
 
 from collections.abc import Sequence
 
