@@ -121,15 +121,17 @@ def test_results_in_blocks(name, small_blocks):
 
 @pytest.mark.parametrize("name", ["sum", "svm"])
 def test_vmap_and_grad_in_blocks(name, monkeypatch):
-    def results():
-        model = load(MODELS[name](5))
+    def results(in_blocks):
+        source = MODELS[name](5)
+        source.name = f"in blocks: {in_blocks}"  # equal models would share one plan
+        model = load(source)
+        assert ("while" in model.lower(x[0]).as_text()) == in_blocks
         return jax.vmap(model)(x), jax.grad(lambda rows: (model(rows) ** 2).sum())(x[0])
 
     x = normal(2, 29, 4)
-    whole = results()
+    whole = results(False)
     monkeypatch.setattr(row_blocks, "_BLOCK_ELEMENTS", 64)
-    jax.clear_caches()
-    for got, want in zip(results(), whole, strict=True):
+    for got, want in zip(results(True), whole, strict=True):
         assert_close(got, want)
 
 
