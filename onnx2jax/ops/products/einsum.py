@@ -9,6 +9,7 @@ from itertools import combinations
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Value
+from onnx2jax.core.dtypes import HALF_FLOATS
 from onnx2jax.ops.registry import operator
 
 _SUBSCRIPTS = re.compile(r"[A-Za-z]*(\.\.\.)?[A-Za-z]*")
@@ -33,12 +34,14 @@ def einsum(*operands: Value, equation: str) -> Value:
     terms = [_take_diagonals(term) for term in terms]
     sizes = _label_sizes(terms)
     terms = [_stretch(term, sizes) for term in terms]
+    if operands[0].dtype in HALF_FLOATS and _multiplies_a_partial_result(terms, output):
+        terms = [_Term(core.widen(term.value), term.labels) for term in terms]
     terms = [_sum_unneeded(term, _needed(terms, [i], output)) for i, term in enumerate(terms)]
     while len(terms) > 1:
         pairs = combinations(range(min(len(terms), _MAX_CANDIDATES)), 2)
         _, (i, j) = min((_cost(terms, pair, output, sizes), pair) for pair in pairs)
         terms = [_contract(terms[i], terms[j], _needed(terms, (i, j), output)), *core.without(terms, (i, j))]
-    return core.transpose(terms[0].value, terms[0].axes(output))
+    return core.convert(core.transpose(terms[0].value, terms[0].axes(output)), operands[0].dtype)
 
 
 def _parse(equation: str, operands: Sequence[Value]) -> tuple[list[_Term], tuple[str, ...]]:
@@ -96,6 +99,12 @@ def _stretch(term: _Term, sizes: Mapping[str, Size]) -> _Term:
 def _needed(terms: Sequence[_Term], consumed: Sequence[int], output: Sequence[str]) -> set[str]:
     """The labels that must outlive the terms at the positions `consumed`."""
     return set(output).union(*(term.labels for term in core.without(terms, consumed)))
+
+
+def _multiplies_a_partial_result(terms: Sequence[_Term], output: Sequence[str]) -> bool:
+    """A 16-bit product would round that result, which may overflow though the whole does not."""
+    is_summed_first = (not set(term.labels) <= _needed(terms, [i], output) for i, term in enumerate(terms))
+    return len(terms) > 2 or (len(terms) == 2 and any(is_summed_first))
 
 
 def _sum_unneeded(term: _Term, needed: Collection[str]) -> _Term:

@@ -34,6 +34,16 @@ def test_against_numpy(equation, shapes):
     assert loaded.outputs[0].shape is not None
 
 
+@pytest.mark.parametrize(
+    ("equation", "operands"),
+    [("i,i,j->j", [[1000, 500], [1000, -3], [2**-10, -(2**-12)]]), ("i,j->j", [[1000] * 70, [0.25, -0.5]])],
+)
+def test_a_partial_result_may_be_too_large_for_float16(equation, operands):
+    inputs = {name: np.float16(x) for name, x in zip("abc", operands, strict=False)}
+    want = np.einsum(equation, *map(np.float64, operands)).astype(np.float16)
+    check(f'y = Einsum<equation="{equation}">({", ".join(inputs)})', inputs, want=want)
+
+
 def test_a_chain_starts_from_its_vector():
     body, inputs = einsum("ij,jk,k->i", [(5, 6), (6, 7), (7,)])
     text = onnx2jax.load(build(body, inputs)).lower(*inputs.values()).as_text()
