@@ -51,6 +51,11 @@ class Case:
         self.inputs, self.declared, self.constants = {}, {}, {}
         self.deciding = set()  # the inputs whose values decide a shape
         self.expected = self.allowed = None  # the oracle's outputs, and the error allowed in each element
+        self.factors = []  # the operands that the first output is linear in, if it is a sum of their products
+        self.term_error = 0  # the relative error of each term of that sum
+        self.dtypes = DTYPES  # those that operands are drawn from
+        self.is_half_graph = False
+        self.unrounded = set()  # the products whose results a float16 graph must not round
 
     def chance(self, probability=0.5):
         return self.rng.random() < probability
@@ -97,18 +102,24 @@ class Case:
     def dtype(self, operator, among=DTYPES, operand=0):
         """One that the operator takes, and often float32."""
         allowed = self.schema(operator).inputs[operand].types
-        names = [name for name in among if f"tensor({_ONNX_NAMES.get(name, name)})" in allowed]
+        names = [x for x in among if x in self.dtypes and f"tensor({_ONNX_NAMES.get(x, x)})" in allowed]
         exclude(not names, "the operator takes none of these types")
         return np.dtype("float32" if "float32" in names and self.chance(0.4) else self.pick(*names))
 
     def values(self, shape, dtype="float32", largest=9):
-        """Of order 1, and exact in float32. Some tensors are on a coarse grid, for ties and zeros."""
+        """Exact in float32, and of order 1 unless float16. Some are on a coarse grid, for ties and zeros."""
         dtype = np.dtype(dtype)
         if dtype.kind == "f":
             x = self.rng.standard_normal(shape, np.float32)
-            return np.asarray(np.round(x * 2) / 2 if self.chance(0.3) else x, dtype)
+            x = np.round(x * 2) / 2 if self.chance(0.3) else x
+            return np.asarray(self._activations(x) if dtype == np.float16 else x, dtype)
         low, high = {"b": (0, 1), "u": (0, largest), "i": (-largest, largest)}[dtype.kind]
         return np.asarray(self.rng.integers(low, high + 1, shape), dtype)
+
+    def _activations(self, x):
+        """Up to 1,000 as in real networks, where either a whole tensor is large or a few outliers are."""
+        is_large = self.rng.random(np.shape(x)) < self.pick(0.2, 1, 1)
+        return np.clip(x * np.where(is_large, self.pick(1, 10, 100, 500, 500), 1), -1000, 1000)
 
     def sprinkled(self, x, specials):
         """With about a third of its elements replaced."""
@@ -151,6 +162,10 @@ class Case:
         self.nodes.append(node)
         self.outputs = names
         return names[0] if outputs == 1 else names
+
+    def sums_products(self, operands=slice(None), error=2**-22):
+        """Says that the last node's result is linear in these operands. By default terms are float32."""
+        self.factors, self.term_error = [name for name in self.nodes[-1].input[operands] if name], error
 
     def __str__(self):
         with np.printoptions(threshold=200, linewidth=110):

@@ -213,6 +213,7 @@ def dense(c, x, width=None):
 def attended(c, q, k, v):
     swapped = transposed(c, k, [*range(k.rank - 2), k.rank - 1, k.rank - 2])
     scores = made(c, (*q.shape[:-1], k.shape[-2]), "MatMul", q, swapped)
+    c.unrounded.add(scores.name)
     scores = made(c, scores.shape, "Div", scores, np.array(q.shape[-1], np.float32))
     if c.chance():
         scores = made(c, scores.shape, "Add", scores, c.values(c.stretchable(scores.shape)))

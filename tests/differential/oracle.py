@@ -6,7 +6,8 @@ import jax
 import numpy as np
 
 from tests.closeness import allowed_errors, assert_within
-from tests.differential.case import feeds, packed
+from tests.differential import halves
+from tests.differential.case import exclude, feeds, packed
 from tests.models import onnxruntime
 
 _TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 2e-5}
@@ -29,6 +30,10 @@ class Unanswered(Exception):
 
 def consult(case):
     """Sets the case's expected outputs, and the error that each of their elements may have."""
+    if case.is_half_graph:
+        case.expected, spreads = halves.answers(case)
+        case.allowed = list(map(_allowed_in_half_graph, case.expected, spreads))
+        return
     model = packed([case])
     try:
         case.expected = onnxruntime(model, feeds([case]))
@@ -37,11 +42,21 @@ def consult(case):
             raise Unanswered from error
         raise AssertionError(f"ONNX Runtime finds fault with this case: {error}\n{case}") from error
     case.allowed = [allowed(y) if y.dtype.kind == "f" else None for y in case.expected]
+    if case.factors and case.expected[0].dtype == np.float16:
+        case.allowed[0] = case.allowed[0] + case.term_error * halves.sizes_of_terms(case)
 
 
 def allowed(want):
     """Operands are of order 1 or more, so a result that is small throughout has cancelled."""
     return allowed_errors(want.astype(float), _TOLERANCES[want.dtype.name], least_largest=1)
+
+
+def _allowed_in_half_graph(want, spread):
+    """The floor is measured here, and is mostly far below that of `allowed`."""
+    sizes = np.abs(want.astype(float))
+    most = _TOLERANCES["float16"] * sizes.max(initial=1)
+    exclude((4 * spread + sizes * 2**-10 > most).any(), "the graph magnifies its rounding errors")
+    return np.minimum(_TOLERANCES["float16"] / 2 * sizes + 8 * spread + _TOLERANCES["float32"], most)
 
 
 def assert_same(got, cases):

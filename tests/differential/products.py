@@ -18,6 +18,7 @@ def _matrix_shapes(c):
 def matmul(c):
     dtype = c.dtype("MatMul")
     c.node("MatMul", *(c.values(shape, dtype) for shape in _matrix_shapes(c)))
+    c.sums_products()
 
 
 def matmul_integer(c):
@@ -37,10 +38,10 @@ def gemm(c):
     dtype, (rows, inner, columns), flips = c.dtype("Gemm"), c.shape(3, 3), (c.flag(), c.flag())
     a, b = c.values([rows, inner], dtype), c.values([inner, columns], dtype)
     bias = c.maybe(c.values(c.stretchable([rows, columns]), dtype), 0.7 if c.opset >= 11 else 1)
+    alpha = c.pick(None, 2.0, 2**-10 if dtype == np.float16 else None)
     a, b = (x.T.copy() if flip else x for x, flip in zip((a, b), flips, strict=True))
-    c.node(
-        "Gemm", a, b, bias, transA=flips[0], transB=flips[1], alpha=c.maybe(2.0), beta=c.pick(None, 0.0, -3.0)
-    )
+    c.node("Gemm", a, b, bias, transA=flips[0], transB=flips[1], alpha=alpha, beta=c.pick(None, 0.0, -3.0))
+    c.sums_products()
 
 
 def einsum(c):
@@ -51,6 +52,7 @@ def einsum(c):
     result = c.pick("", f"->{dots}{''.join(letters[: c.between(0, len(letters))])}")
     operands = (c.values([*(c.pick(1, n) for n in batch), *map(sizes.get, term)], dtype) for term in terms)
     c.node("Einsum", *operands, equation=",".join(dots + term for term in terms) + result)
+    c.sums_products()
 
 
 def attention(c):
@@ -58,14 +60,16 @@ def attention(c):
     queries, keys, width, value_width, past = c.several(5, 1, 4)
     shapes = [(shared * group, queries, width), (shared, keys, width), (shared, keys, value_width)]
     flat, past = c.chance(), c.pick(0, past)
-    q, k, v = (c.values([batch, n, heads * d] if flat else [batch, heads, n, d]) for heads, n, d in shapes)
-    cache = [c.values([batch, shared, past, d]) if past else None for d in (width, value_width)]
-    mask = c.values([*c.stretchable([batch, shared * group]), queries, past + keys], c.pick(bool, "float32"))
+    dtype = c.dtype("Attention", ("float16", "float32"))
+    q, k, v = (c.values([batch, n, h * d] if flat else [batch, h, n, d], dtype) for h, n, d in shapes)
+    cache = [c.values([batch, shared, past, d], dtype) if past else None for d in (width, value_width)]
+    mask = c.values([*c.stretchable([batch, shared * group]), queries, past + keys], c.pick(bool, dtype))
     mask[..., 0] = 1
     heads = {"q_num_heads": shared * group, "kv_num_heads": shared} if flat else {}
     options = {"is_causal": c.flag(), "scale": c.maybe(0.5), "softcap": c.maybe(2.0, 0.3)}
     exclude(options["is_causal"] and past and queries == 1 < keys, "ONNX Runtime never masks a lone query")
     c.node("Attention", q, k, v, c.maybe(mask), *cache, outputs=3 if past else 1, **options, **heads)
+    c.sums_products(slice(2, None, 3), 2**-11)  # the values and their past, times weights that are rounded
 
 
 def recurrent(c):

@@ -48,7 +48,7 @@ def softmax(c):
     name = c.pick("Softmax", "LogSoftmax", "Hardmax")
     x = c.values(c.shape(1), c.dtype(name))
     axis = c.maybe(c.axis(x.ndim), 0.8 if x.ndim > 1 else 1)
-    c.node(name, x * x.dtype.type(c.pick(1, 1, 60)), axis=axis)
+    c.node(name, x if x.dtype == np.float16 else x * x.dtype.type(c.pick(1, 1, 60)), axis=axis)
 
 
 def loss(c):
@@ -63,7 +63,9 @@ def loss(c):
 
 def _spread(c, shape, dtype):
     """Far apart, since a small variance magnifies rounding errors."""
-    return (c.rng.permutation(int(np.prod(shape))).reshape(shape) * 0.5 - np.prod(shape) / 4).astype(dtype)
+    size = int(np.prod(shape))
+    step = c.pick(0.5, 200 / size, 2000 / size) if size and np.dtype(dtype) == np.float16 else 0.5
+    return ((c.rng.permutation(size).reshape(shape) - size / 2) * step).astype(dtype)
 
 
 def _epsilon(c):
@@ -74,6 +76,8 @@ def batch_norm(c):
     x = _spread(c, c.shape(2), c.dtype("BatchNormalization"))
     scale, bias, mean, variance = (c.values(x.shape[1:2], x.dtype) for _ in range(4))
     training = c.opset >= 14 and x.size > 0 and c.chance(0.3)
+    is_lone = training and x.size == x.shape[1] and x.dtype == np.float16
+    exclude(is_lone, "ONNX Runtime scales before it subtracts, so a lone element does not cancel")
     c.node(
         "BatchNormalization",
         *(x, scale, bias, mean, abs(variance) + 0.5),

@@ -3,9 +3,10 @@
 import pytest
 
 from tests.differential import graphs, properties
+from tests.differential.half_graphs import half_graph
 from tests.differential.packs import verify
 
-KINDS = (graphs.random_graph,)
+KINDS = (graphs.random_graph, half_graph)
 
 
 @pytest.fixture

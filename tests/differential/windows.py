@@ -34,6 +34,7 @@ def conv(c):
     w = c.values([group * outputs, inputs, *window["kernel_shape"]], dtype)
     window["kernel_shape"] = c.maybe(window["kernel_shape"])
     c.node("Conv", x, w, c.maybe(c.values([group * outputs], dtype)), group=group, **window)
+    c.sums_products()
 
 
 def conv_integer(c):
@@ -63,6 +64,7 @@ def conv_transpose(c):
     exclude(is_same and any(whole < space * strides), "ONNX Runtime stops short of size * stride")
     bias = c.maybe(c.values([group * outputs], dtype))
     c.node("ConvTranspose", x, w, bias, group=group, output_padding=extra, **window)
+    c.sums_products()
 
 
 def pool(c):
