@@ -42,6 +42,7 @@ def unary(c):
     name = c.pick(*_UNARY)
     x = _with_specials(c, c.shape(), c.dtype(name))
     exclude(name == "BitwiseNot" and x.dtype == "uint64", "the high bits need x64")
+    exclude(name == "Sign" and x.dtype == "float16" and np.isnan(x).any(), "ONNX Runtime gives 0 for it")
     c.node(name, x, detect_negative=c.flag(), detect_positive=c.flag())
 
 

@@ -34,12 +34,26 @@ def _widened(case, opset):
     return wide
 
 
-def sizes_of_terms(case):
-    """For each element of the first output, the magnitudes of its terms added up. It may be far smaller."""
-    wide = _widened(case, case.opset)
-    for operands in (wide.inputs, wide.constants):
-        operands.update({name: np.asarray(abs(x)) for name, x in operands.items() if name in case.factors})
-    return abs(onnxruntime(packed([wide]), wide.inputs)[0])
+def answers_of_sum(case):
+    """The outputs of one node that sums products, and what its terms may add to the first one's errors.
+
+    ONNX Runtime gives them in float32, since its float16 Attention rounds on the way to the scores.
+    """
+
+    def run(change=lambda name, x: x):
+        wide = _widened(case, case.opset)
+        for operands in (wide.inputs, wide.constants):
+            operands.update({name: np.asarray(change(name, x)) for name, x in operands.items()})
+        return onnxruntime(packed([wide]), wide.inputs)
+
+    exact = run()
+    terms = abs(run(lambda name, x: abs(x) if name in case.factors else x)[0])
+    # An accelerator stores the product in 16 bits, and then adds the bias.
+    bias = abs(run(lambda name, x: 0 * x if name == case.factors[0] else x)[0])
+    is_at_the_edge = abs(abs(exact[0]) - np.finfo(np.float16).max) <= bias + 32
+    exclude(is_at_the_edge.any(), "whether an element overflows depends on when it is rounded")
+    with np.errstate(over="ignore"):
+        return [y.astype(np.float16) for y in exact], case.term_error * terms + _HALF_ROUNDING * bias
 
 
 def _retype(source, target, old, new):

@@ -7,7 +7,7 @@ import numpy as np
 
 from tests.closeness import allowed_errors, assert_within
 from tests.differential import halves
-from tests.differential.case import exclude, feeds, packed
+from tests.differential.case import Excluded, exclude, feeds, packed
 from tests.models import onnxruntime
 
 _TOLERANCES = {"float16": 4e-3, "float32": 2e-5, "float64": 2e-5}
@@ -34,16 +34,20 @@ def consult(case):
         case.expected, spreads = halves.answers(case)
         case.allowed = list(map(_allowed_in_half_graph, case.expected, spreads))
         return
-    model = packed([case])
     try:
-        case.expected = onnxruntime(model, feeds([case]))
+        if case.factors and (case.inputs | case.constants)[case.factors[0]].dtype == np.float16:
+            case.expected, cancelled = halves.answers_of_sum(case)
+            case.allowed = list(map(allowed, case.expected))
+            case.allowed[0] = case.allowed[0] + cancelled
+        else:
+            case.expected = onnxruntime(packed([case]), feeds([case]))
+            case.allowed = [allowed(y) if y.dtype.kind == "f" else None for y in case.expected]
+    except Excluded:
+        raise
     except Exception as error:  # its errors share no base class
         if re.search("|".join(_LIMITS), str(error)):
             raise Unanswered from error
         raise AssertionError(f"ONNX Runtime finds fault with this case: {error}\n{case}") from error
-    case.allowed = [allowed(y) if y.dtype.kind == "f" else None for y in case.expected]
-    if case.factors and case.expected[0].dtype == np.float16:
-        case.allowed[0] = case.allowed[0] + case.term_error * halves.sizes_of_terms(case)
 
 
 def allowed(want):
