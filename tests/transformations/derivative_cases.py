@@ -72,6 +72,7 @@ ELEMENTWISE = [
 
 LAYOUT = [
     *each("Flatten Squeeze Transpose Trilu SpaceToDepth<blocksize=2>", (1, 1, 2, 4)),
+    case(f"{MS}Trilu<upper=0>", ROWS, 1),
     case("DepthToSpace<blocksize=2>", (1, 4, 2, 2)),
     case("Reshape", ROWS, [4, -1]),
     case("Unsqueeze", ROWS, [1]),
@@ -116,6 +117,13 @@ REDUCTIONS = [
     case("BatchNormalization<training_mode=1>", IMAGE, (2,), (2,), (2,), unit(2), outputs=3),
     *each(f"{MS}SkipLayerNormalization {MS}SkipSimplifiedLayerNormalization", TOKENS, TOKENS, (8,), (8,)),
     case(f"{MS}EmbedLayerNormalization", i32([[2, 0]]), None, (3, 4), ROWS, None, (4,), (4,), outputs=2),
+    case(
+        f"{MS}QEmbedLayerNormalization",
+        *(i32([[2, 0]]), None, u8(3, 4), u8(2, 4), None, u8(4), u8(4), None),
+        *(unit(), unit(), None, unit() / 100, unit() / 100),
+        *(u8(), u8(), None, u8(), u8()),
+        outputs=2,
+    ),
     case(f"{MS}GroupNorm<groups=2, activation=1>", HEADS, (4,), (4,)),
     case(f"{MS}SkipGroupNorm<groups=2, activation=0>", HEADS, (4,), (4,), HEADS),
 ]
@@ -145,6 +153,7 @@ IMAGES = [
     ),
     case('Upsample<mode="linear">', IMAGE, f32([1, 1, 2, 2]), opset=9),
     *each('GridSample GridSample<mode="cubic",padding_mode="reflection">', IMAGE, (1, 2, 2, 2)),
+    case(f"{MS}GridSample", IMAGE, (1, 2, 2, 2)),
     case("AffineGrid", (1, 2, 3), [1, 1, 2, 3]),
     case("DeformConv", (1, 1, 3, 3), (2, 1, 2, 2), (1, 8, 2, 2), (2,), (1, 4, 2, 2)),
     case("RoiAlign<sampling_ratio=2>", IMAGE, BOXES.astype(np.float64), [0]),
@@ -160,7 +169,7 @@ PRODUCTS = [
     *each(f'MatMul Einsum<equation="ij,jk"> {MS}FusedMatMul<alpha=0.5> {MS}TransposeMatMul', ROWS, (4, 3)),
     *each(f'Gemm<transB=1,beta=0.5> {MS}FusedGemm<transB=1,activation="Tanh">', ROWS, (3, 4), (3,)),
     case("GroupedMatMul", ROWS, (2, 4, 3), [[1], [0]]),
-    case("Det", (2, 4, 4)),
+    *each(f"Det {MS}Inverse", (2, 4, 4)),
     case("Attention<is_causal=1, softcap=2.0>", HEADS, (1, 1, 3, 4), (1, 1, 3, 4), (3, 3)),
     case("ai.onnx.preview.FlexAttention", HEADS, HEADS, HEADS),
     case(f"{MS}Attention<num_heads=2>", TOKENS, (8, 12), (12,)),
@@ -257,7 +266,8 @@ GRAPHS = [
 ]
 
 # Their results are integers, text, constants or noise, are constant between steps, or have a size
-# that depends on the values.
+# that depends on the values. Quantizers have a stand-in gradient, which central differences cannot
+# check. `tests/numerics/test_surrogates.py` does.
 _STANDARD = """
     Ceil Floor Round Sign Hardmax ArgMax ArgMin Equal Less Greater LessOrEqual GreaterOrEqual Not And Or Xor
     BitwiseNot BitwiseAnd BitwiseOr BitwiseXor BitShift BitCast IsNaN IsInf Constant ConstantOfShape Range
@@ -270,7 +280,7 @@ _STANDARD = """
 _MICROSOFT = """
     QuantizeLinear QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu QLinearSoftmax QLinearConcat
     QLinearWhere QLinearReduceMean QLinearGlobalAveragePool QLinearAveragePool QLinearConv QGemm QAttention
-    DynamicQuantizeMatMul DynamicQuantizeLSTM MatMulInteger16 Tokenizer
+    DynamicQuantizeMatMul DynamicQuantizeLSTM MatMulInteger16 Tokenizer MurmurHash3
 """
 _CLASSICAL = """
     LabelEncoder CategoryMapper OneHotEncoder ZipMap DictVectorizer CastMap Binarizer TreeEnsemble

@@ -82,10 +82,11 @@ def test_empty():
     check("y, s, z = DynamicQuantizeLinear(x)", {"x": x}, outputs="y s z", want=want)
 
 
-def test_gradients_stop_at_rounding():
+def test_gradients_pass_through_rounding():
     body = "q = QuantizeLinear(x, s) d = DequantizeLinear(q, s) y = Add(d, x)"
     model = onnx2jax.load(build(body, {"x": normal(3)}, {"s": f32(0.1)}))
-    np.testing.assert_array_equal(jax.grad(lambda x: model(x).sum())(normal(3)), 1)
+    x = f32([-1, 0.33, 30])  # only the second lies in the range of uint8 codes
+    np.testing.assert_allclose(jax.grad(lambda x: model(x).sum())(x), [1, 2, 1], rtol=1e-6)
 
 
 @pytest.mark.parametrize(
