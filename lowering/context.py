@@ -12,7 +12,7 @@ from jax.typing import ArrayLike
 from onnx2jax import core
 from onnx2jax.core import Dim, Error, Size, UnsupportedError, dtypes
 from onnx2jax.core.dtypes import DType
-from onnx2jax.lowering import sharding, types
+from onnx2jax.lowering import constraints, sharding, symbolic, types
 
 Lowered: TypeAlias = jax.Array | Sequence[jax.Array]
 
@@ -32,10 +32,15 @@ class Context:
         return types.runtime_dtype(dtype)
 
     def size(self, size: Size) -> int:
-        return size.evaluate(self.sizes) if isinstance(size, Dim) else size
+        return size.evaluate(self.sizes, symbolic.combine) if isinstance(size, Dim) else size
+
+    def length(self, size: Size) -> int:
+        """The size of an axis. A symbolic count of windows may seem negative, which JAX would refuse."""
+        length: int = jax.core.max_dim(self.size(size), 0) if isinstance(size, Dim) else size
+        return length
 
     def shape(self, sizes: Iterable[Size]) -> tuple[int, ...]:
-        return tuple(map(self.size, sizes))
+        return tuple(map(self.length, sizes))
 
     def pads(self, pads: Iterable[tuple[Size, Size]]) -> list[tuple[int, int]]:
         return [(self.size(low), self.size(high)) for low, high in pads]
@@ -72,6 +77,8 @@ def _evaluate(
     arrays = {
         x: types.enter(array, context.dtype(x.dtype)) for x, array in zip(graph.inputs, inputs, strict=True)
     }
+    if context.sizes:
+        arrays = {x: symbolic.respelled(array, context.shape(x.shape)) for x, array in arrays.items()}
     uses = {value: len(users) for value, users in graph.users.items()}
     for node in graph.nodes:
         operands = [arrays[x] for x in node.inputs]
@@ -96,16 +103,37 @@ def _origin(graph: core.Graph, node: core.Node) -> str:
 def _lower_node(node: core.Node, origin: str, context: Context, operands: Sequence[jax.Array]) -> Lowered:
     try:
         with jax.named_scope(_scope_name(origin)):
+            if context.sizes:
+                return _lower_symbolic(node, context, operands)
             return lower(node.op, context, *operands)
     except (Error, FloatingPointError) as error:  # the second is from jax_debug_nans
         raise type(error)(f'node "{origin}": {error}') from None
+
+
+def _lower_symbolic(node: core.Node, context: Context, operands: Sequence[jax.Array]) -> Lowered:
+    """JAX's shape rules spell sizes in their own way, so each result gets the spelling of its core type."""
+    try:
+        shapes = [context.shape(y.shape) for y in node.outputs]
+        if isinstance(node.op, core.Slice):
+            _check_slice(node.op, node.inputs[0].shape, context)
+        try:
+            results = lower(node.op, context, *operands)
+        except (
+            TypeError,
+            ValueError,
+        ):  # proofs are slow, so only a refusal leads to a search for equal sizes
+            results = lower(node.op, context, *symbolic.aligned(operands, shapes))
+        return list(map(symbolic.respelled, results if isinstance(results, Sequence) else [results], shapes))
     except (TypeError, ValueError, jax.errors.InconclusiveDimensionOperation) as error:
-        if not context.sizes:
-            raise
-        raise core.ShapeError(
-            f'node "{origin}": cannot tell that the symbolic sizes fit ({str(error).splitlines()[0]}). '
-            "Fix those sizes, or give jax.export.symbolic_shape constraints that settle it"
-        ) from None
+        raise core.ShapeError(constraints.unproved(node, context.sizes, error)) from None
+
+
+def _check_slice(op: core.Slice, shape: core.Shape, context: Context) -> None:
+    """A slice must lie inside its operand. Either we or JAX may be able to prove that."""
+    for whole, start, size, step in zip(shape, op.starts, op.sizes, op.steps, strict=True):
+        end = start + (size - 1) * step + 1
+        if not (core.at_most(end, whole) or symbolic.at_most(context.size(end), context.length(whole))):
+            raise core.ShapeError(constraints.needs(f"{context.size(whole)} >= {context.size(end)}"))
 
 
 def _scope_name(origin: str) -> str:

@@ -44,7 +44,7 @@ def _scan(op: core.Scan, context: Context, *operands: jax.Array) -> Lowered:
         return varying_like(results[: op.carries], state), results[op.carries :]
 
     state, xs = varying_like(operands[: op.carries], operands), operands[op.carries : end]
-    trips = jnp.zeros((context.size(op.length), 0), bool)  # the keyword `length` refuses a symbolic size
+    trips = jnp.zeros((context.length(op.length), 0), bool)  # the keyword `length` refuses a symbolic size
     state, stacked = lax.scan(
         jax.checkpoint(step, prevent_cse=False) if op.recompute else step,
         state,

@@ -10,6 +10,7 @@ from jax import lax
 
 from onnx2jax import core
 from onnx2jax.core import dtypes
+from onnx2jax.lowering import symbolic
 from onnx2jax.lowering.context import Context, Lowered, lower
 
 _SCATTERS = {"set": lax.scatter, "add": lax.scatter_add, "max": lax.scatter_max, "min": lax.scatter_min}
@@ -43,6 +44,7 @@ def _gather(op: core.Gather, context: Context, x: jax.Array, *indices: jax.Array
     if 0 in x.shape:
         shape = (*x.shape[: op.axis], *indices[0].shape[op.batch :], *x.shape[op.axis + len(indices) :])
         return lax.full(shape, _missing(x.dtype), x.dtype)
+    x = symbolic.at_least_one(x, indexed, _missing(x.dtype))
     numbers = lax.GatherDimensionNumbers(kept, indexed, indexed, batch, batch)
     sizes = [1 if axis in indexed + batch else size for axis, size in enumerate(x.shape)]
     if op.in_range:
@@ -92,7 +94,7 @@ def _products_jvp(
 
 @lower.register
 def _dynamic_slice(op: core.DynamicSlice, context: Context, x: jax.Array, start: jax.Array) -> Lowered:
-    return lax.dynamic_slice_in_dim(x, start, context.size(op.size), op.axis, allow_negative_indices=False)
+    return lax.dynamic_slice_in_dim(x, start, context.length(op.size), op.axis, allow_negative_indices=False)
 
 
 @lower.register

@@ -4,6 +4,7 @@ import jax
 from jax import lax
 
 from onnx2jax import core
+from onnx2jax.lowering import symbolic
 from onnx2jax.lowering.context import Context, Lowered, lower
 
 
@@ -30,7 +31,13 @@ def _slice(op: core.Slice, context: Context, x: jax.Array) -> Lowered:
     limits = [
         start + (size - 1) * step + 1 for start, size, step in zip(starts, sizes, op.steps, strict=True)
     ]
-    return lax.slice(x, starts, limits, op.steps if max(op.steps, default=1) > 1 else None)
+    steps = op.steps if max(op.steps, default=1) > 1 else None
+    if all(map(symbolic.at_most, (*starts, *limits), (*limits, *x.shape))):
+        return lax.slice(x, starts, limits, steps)
+    # JAX cannot prove what `lax.slice` asks of these symbolic sizes. Negative padding crops without it.
+    spans = [size * step for size, step in zip(sizes, op.steps, strict=True)]
+    crops = [(-start, start + span - n, 0) for start, span, n in zip(starts, spans, x.shape, strict=True)]
+    return lax.slice(lax.pad(x, lax.full((), 0, x.dtype), crops), (0,) * x.ndim, spans, steps)
 
 
 @lower.register

@@ -1,5 +1,7 @@
 """Products, convolutions and transforms."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,6 +9,7 @@ from jax import lax
 
 from onnx2jax import core
 from onnx2jax.core.dtypes import DType
+from onnx2jax.lowering import symbolic
 from onnx2jax.lowering.context import Context, Lowered, lower
 
 
@@ -19,6 +22,13 @@ def _result_type(op: core.Dot | core.Conv | core.ConvTranspose, context: Context
     return None if op.dtype is None else context.dtype(op.dtype)
 
 
+def _padded(x: jax.Array, pads: Sequence[tuple[int, int]]) -> jax.Array:
+    """With zeros around its spatial axes. Negative amounts crop."""
+    if all(pair == (0, 0) for pair in pads):
+        return x
+    return lax.pad(x, np.zeros((), x.dtype), [(*pair, 0) for pair in ((0, 0), *pads, (0, 0))])
+
+
 @lower.register
 def _dot(op: core.Dot, context: Context, a: jax.Array, b: jax.Array) -> Lowered:
     return lax.dot_general(a, b, (op.contract, op.batch), context.precision, _result_type(op, context))
@@ -26,11 +36,14 @@ def _dot(op: core.Dot, context: Context, a: jax.Array, b: jax.Array) -> Lowered:
 
 @lower.register
 def _conv(op: core.Conv, context: Context, x: jax.Array, kernel: jax.Array) -> Lowered:
+    pads = context.pads(op.pads)
+    if any(symbolic.is_symbolic(n) for pair in pads for n in pair):  # JAX's convolution takes only numbers
+        x, pads = _padded(x, pads), [(0, 0)] * len(pads)
     return lax.conv_general_dilated(
         x,
         kernel,
         op.strides,
-        context.pads(op.pads),
+        pads,
         rhs_dilation=op.dilations,
         dimension_numbers=_channels_last(x.ndim),
         feature_group_count=op.groups,
@@ -48,11 +61,16 @@ def _conv_transpose(op: core.ConvTranspose, context: Context, x: jax.Array, kern
     reaches = [(size - 1) * dilation for size, dilation in zip(window, op.dilations, strict=True)]
     pads = [(n - low, n - high) for n, (low, high) in zip(reaches, context.pads(op.pads), strict=True)]
     # Cropping is done apart, since not every backend's convolution takes negative padding.
+    # So is symbolic padding, which JAX's convolution refuses.
+    inner = [
+        (n, n) if symbolic.is_symbolic(low) or symbolic.is_symbolic(high) else (max(low, 0), max(high, 0))
+        for n, (low, high) in zip(reaches, pads, strict=True)
+    ]
     result = lax.conv_general_dilated(
         x,
         kernel,
         (1,) * len(window),
-        [(max(low, 0), max(high, 0)) for low, high in pads],
+        inner,
         lhs_dilation=op.strides,
         rhs_dilation=op.dilations,
         dimension_numbers=_channels_last(x.ndim),
@@ -60,8 +78,7 @@ def _conv_transpose(op: core.ConvTranspose, context: Context, x: jax.Array, kern
         precision=context.precision,
         preferred_element_type=_result_type(op, context),
     )
-    crops = [(0, 0, 0), *((min(low, 0), min(high, 0), 0) for low, high in pads), (0, 0, 0)]
-    return lax.pad(result, np.zeros((), result.dtype), crops) if any(map(any, crops)) else result
+    return _padded(result, [(low - a, high - b) for (low, high), (a, b) in zip(pads, inner, strict=True)])
 
 
 @lower.register

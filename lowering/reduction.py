@@ -10,6 +10,7 @@ from jax import lax
 
 from onnx2jax import core
 from onnx2jax.core import dtypes
+from onnx2jax.lowering import symbolic
 from onnx2jax.lowering.context import Context, Lowered, lower
 from onnx2jax.lowering.elementwise import sub_peak
 
@@ -20,6 +21,11 @@ def _in_float32(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax
     if x.dtype in (dtypes.FLOAT16, dtypes.BFLOAT16):
         return function(x.astype(np.float32)).astype(x.dtype)
     return function(x)
+
+
+def _along(axis: int, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
+    """For a function that keeps the shape, and combines elements along an axis."""
+    return symbolic.resized(_in_float32(function, symbolic.at_least_one(x, [axis])), x.shape)
 
 
 @lower.register
@@ -33,12 +39,13 @@ def _reduce(op: core.Reduce, context: Context, x: jax.Array) -> Lowered:
 
 @lower.register
 def _arg_reduce(op: core.ArgReduce, context: Context, x: jax.Array) -> Lowered:
+    x = symbolic.at_least_one(x, [op.axis])
     return (lax.argmax if op.name == "max" else lax.argmin)(x, op.axis, context.dtype(dtypes.INT64))
 
 
 @lower.register
 def _cumulative(op: core.Cumulative, context: Context, x: jax.Array) -> Lowered:
-    return _in_float32(lambda x: _CUMULATIVE[op.name](x, op.axis, op.reverse), x)
+    return _along(op.axis, lambda x: _CUMULATIVE[op.name](x, op.axis, op.reverse), x)
 
 
 @lower.register
@@ -104,7 +111,7 @@ def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
 def _softmax(op: core.Softmax, context: Context, x: jax.Array) -> Lowered:
     if 0 in x.shape:
         return x
-    return _in_float32(lambda x: (_log_softmax if op.log else _plain_softmax)(x, op.axis), x)
+    return _along(op.axis, lambda x: (_log_softmax if op.log else _plain_softmax)(x, op.axis), x)
 
 
 @lower.register
@@ -116,6 +123,6 @@ def _sort(op: core.Sort, context: Context, *xs: jax.Array) -> Lowered:
 def _top_k(op: core.TopK, context: Context, x: jax.Array) -> Lowered:
     # `lax.top_k` ranks -0 below 0 and a negative NaN below all, so it gets neither.
     ranked = jnp.where(x == 0, 0, jnp.where(x != x, np.nan, x)) if dtypes.is_float(x.dtype) else x
-    _, indices = lax.top_k(lax.stop_gradient(ranked), context.size(op.k))
+    _, indices = lax.top_k(lax.stop_gradient(ranked), context.length(op.k))
     values = jnp.take_along_axis(x, indices, -1, mode="promise_in_bounds")
     return values, indices.astype(context.dtype(dtypes.INT64))

@@ -31,7 +31,7 @@ def _constant(op: core.Constant, context: Context) -> Lowered:
 
 @lower.register
 def _iota(op: core.Iota, context: Context) -> Lowered:
-    return lax.iota(context.dtype(op.dtype), context.size(op.size))
+    return lax.iota(context.dtype(op.dtype), context.length(op.size))
 
 
 def _key(data: jax.Array) -> jax.Array:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NoReturn, TypeAlias, TypeVar, cast
@@ -21,6 +21,7 @@ _PROOF_DEPTH = 3
 _Kind: TypeAlias = Literal["symbol", "//", "min", "max", "broadcast"]
 _Monomial: TypeAlias = "tuple[_Atom, ...]"
 _Terms: TypeAlias = "dict[_Monomial, int]"
+_Combine: TypeAlias = Callable[[str, list[int]], int]
 _Number = TypeVar("_Number")
 
 
@@ -48,9 +49,12 @@ class Dim:
         if len(terms) > MAX_TERMS or len(self._text) > MAX_TEXT:
             raise Undecided("a size expression grew too large")
 
-    def evaluate(self, sizes: Mapping[str, _Number]) -> _Number:
-        """The value for these symbols: ints, or JAX's symbolic dims. KeyError if one is missing."""
-        return cast(_Number, _evaluate(self, cast(Mapping[str, int], sizes)))
+    def evaluate(self, sizes: Mapping[str, _Number], combine: _Combine | None = None) -> _Number:
+        """The value for these symbols: ints, or JAX's symbolic dims. KeyError if one is missing.
+
+        `combine(kind, sizes)` computes a "min", "max" or "broadcast" of sizes that may not compare.
+        """
+        return cast(_Number, _evaluate(self, cast(Mapping[str, int], sizes), combine))
 
     @cached_property
     def symbols(self) -> frozenset[str]:
@@ -365,19 +369,21 @@ def _lower_bound(size: Size, depth: int) -> float:
     return best
 
 
-def _evaluate(size: Size, sizes: Mapping[str, int]) -> int:
+def _evaluate(size: Size, sizes: Mapping[str, int], combine: _Combine | None) -> int:
     total = 0
     for monomial, term in _terms(size).items():
         for atom in monomial:
-            term = term * _evaluate_atom(atom, sizes)
+            term = term * _evaluate_atom(atom, sizes, combine)
         total = total + term
     return total
 
 
-def _evaluate_atom(atom: _Atom, sizes: Mapping[str, int]) -> int:
+def _evaluate_atom(atom: _Atom, sizes: Mapping[str, int], combine: _Combine | None) -> int:
     if atom.kind == "symbol":
         return sizes[atom.text]
-    args = [_evaluate(arg, sizes) for arg in atom.args]
+    args = [_evaluate(arg, sizes, combine) for arg in atom.args]
+    if combine is not None and atom.kind != "//":
+        return combine(atom.kind, args)
     if atom.kind == "broadcast":
         stretched = [arg for arg in args if arg != 1] or [1]
         if any(arg != stretched[0] for arg in stretched):

@@ -10,7 +10,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import InputError, Item, Size, TensorType, Value, dtypes
 from onnx2jax.core.dtypes import Array, DType
-from onnx2jax.lowering import Context, sub_byte, types
+from onnx2jax.lowering import Context, sub_byte, symbolic, types
 from onnx2jax.lowering.sources import KEY_IMPLEMENTATION
 from onnx2jax.reader import Declared
 
@@ -87,11 +87,11 @@ class Arguments:
     def _size(self, size: int) -> Size:
         if isinstance(size, int):
             return size
-        self.sizes[str(size)] = size
-        try:
-            return core.symbol(str(size), low=int(size >= 1))
-        except jax.errors.InconclusiveDimensionOperation:
-            return core.symbol(str(size))
+        low, high = symbolic.bounds(size)
+        # Executables are found by a graph's text, so the name has to show what the constraints say.
+        name = str(size) if (low, high) == (1, np.inf) else f"{size} in {low}..{high}"
+        self.sizes[name] = size
+        return core.symbol(name, low, high)
 
 
 def item_of(declared: Declared, form: Form, values: Iterator[Value]) -> Item:

@@ -1,0 +1,85 @@
+"""JAX's symbolic dims, which stand in for ints in a shape-polymorphic export.
+
+JAX takes two sizes to be equal only if they are spelled alike, though it can prove more with `<=`.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+
+import jax
+import numpy as np
+from jax import lax
+
+_NO_LIMIT = 2**40  # more than any axis holds
+
+
+def is_symbolic(size: int) -> bool:
+    return bool(jax.export.is_symbolic_dim(size))
+
+
+def at_most(a: int, b: int) -> bool:
+    """Whether JAX can prove that a ≤ b, with the user's constraints."""
+    try:
+        return a <= b
+    except jax.errors.InconclusiveDimensionOperation:
+        return False
+
+
+def equal(a: int, b: int) -> bool:
+    return a == b or (at_most(a, b) and at_most(b, a))
+
+
+def bounds(size: int) -> tuple[float, float]:
+    """The narrowest interval that JAX can prove to hold `size`."""
+
+    def first(holds: Callable[[int], bool]) -> int:
+        return bisect_left(range(_NO_LIMIT), True, key=holds)
+
+    low = first(lambda n: not at_most(n + 1, size))
+    return low, first(lambda n: at_most(size, n)) if at_most(size, _NO_LIMIT) else float("inf")
+
+
+def combine(kind: str, sizes: Sequence[int]) -> int:
+    """A `Dim`'s min, max or broadcast."""
+    if kind != "broadcast":
+        result: int = reduce(jax.core.min_dim if kind == "min" else jax.core.max_dim, sizes)
+        return result
+    first, *others = [size for size in sizes if not equal(size, 1)] or [1]
+    for other in others:
+        if not equal(first, other):
+            raise jax.errors.InconclusiveDimensionOperation(f"{first} and {other} may not broadcast")
+    return first
+
+
+def respelled(x: jax.Array, shape: Sequence[int]) -> jax.Array:
+    """`x` with another spelling of its shape. The reshape is gone once the sizes are numbers."""
+    return x if x.shape == tuple(shape) else lax.reshape(x, shape)
+
+
+def aligned(operands: Sequence[jax.Array], results: Iterable[Sequence[int]]) -> list[jax.Array]:
+    """The operands, with one spelling for sizes that are provably equal. That of the results is preferred."""
+    known = list(dict.fromkeys(size for shape in results for size in shape))
+
+    def spelling(size: int) -> int:
+        if size in known or not is_symbolic(size):
+            return size
+        known.append(size)
+        return next(other for other in known if equal(size, other))
+
+    return [respelled(x, list(map(spelling, x.shape))) for x in operands]
+
+
+def at_least_one(x: jax.Array, axes: Iterable[int], fill: float = 0) -> jax.Array:
+    """JAX refuses some ops on an axis that might be empty, as `h // 2` might. This gives it an element."""
+    shape = list(x.shape)
+    for axis in axes:
+        shape[axis] = jax.core.max_dim(shape[axis], 1) if is_symbolic(shape[axis]) else shape[axis]
+    return resized(x, shape, fill)
+
+
+def resized(x: jax.Array, shape: Sequence[int], fill: float = 0) -> jax.Array:
+    """`x`, padded or cropped at the end of each axis."""
+    if x.shape == tuple(shape):
+        return x
+    return lax.pad(x, np.array(fill, x.dtype), [(0, n - m, 0) for m, n in zip(x.shape, shape, strict=True)])
