@@ -4,6 +4,7 @@ examples:
   onnx2jax export model.onnx -o model.jax --platform cpu --platform cuda
   onnx2jax export model.onnx -o model.mlir --dim batch=1 --weights weights.npz
   onnx2jax export model.onnx -o model.jax --dim 'height=32*h' --dim 'width=32*w'
+  onnx2jax export model.onnx -o model.jax --constraint 'seq <= 512'
 
 An axis that --dim does not fix stays symbolic. The hardware need not be present. To run it:
   jax.export.deserialize(bytearray(Path("model.jax").read_bytes())).call(*inputs)
@@ -11,23 +12,21 @@ An axis that --dim does not fix stays symbolic. The hardware need not be present
 
 import argparse
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
-from typing import cast
 
 import jax
 import numpy as np
 
-from onnx2jax.cli import arguments, console, samples, tracing
+from onnx2jax.cli import arguments, console, tracing
 from onnx2jax.cli.console import Report
 from onnx2jax.cli.overwriting import check_destinations
+from onnx2jax.cli.symbolic_sizes import symbolic_sizes
 from onnx2jax.cli.tensor_files import key_of, portable, write_arrays
-from onnx2jax.core import Error, InputError
+from onnx2jax.core import Error, ShapeError
 from onnx2jax.core.dtypes import Array
 from onnx2jax.model import Model, Params
-from onnx2jax.runtime.program import check_names
-
-_RESERVED = ("_", "min", "max", "mod", "floordiv")  # in JAX's symbolic shapes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,6 +36,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     platforms = ("cpu", "cuda", "rocm", "tpu")
     add("--platform", action="append", choices=platforms, help="repeatable (default: that of the device)")
     add("--weights", metavar="FILE", type=Path, help="put the params in this .npz file, and take them first")
+    add(
+        "--constraint",
+        metavar="TEXT",
+        action="append",
+        default=[],
+        help="what holds of symbolic sizes, such as 'seq <= 512'; repeatable",
+    )
 
 
 def execute(args: argparse.Namespace) -> Report:
@@ -45,8 +51,9 @@ def execute(args: argparse.Namespace) -> Report:
         raise Error("JAX serializes with flatbuffers: pip install flatbuffers, or pass --format stablehlo")
     model = arguments.load_model(args)
     check_destinations([args.output, args.weights], args.model)
-    sizes = _symbolic_sizes(model, arguments.assignments(args.dim))
-    with console.progress("exporting"), arguments.advising("Set sizes with --dim NAME=SIZE"):
+    sizes = symbolic_sizes(model.inputs, arguments.assignments(args.dim), args.constraint)
+    advice = "Set sizes with --dim NAME=SIZE, and constraints with --constraint"
+    with console.progress("exporting"), arguments.advising(advice), _explaining_jax(sizes):
         exported = _export(model, sizes, args)
         content = exported.serialize() if form == "jax" else exported.mlir_module().encode()
     if args.weights:
@@ -62,17 +69,21 @@ def execute(args: argparse.Namespace) -> Report:
     )
 
 
-def _symbolic_sizes(model: Model, stated: Mapping[str, str]) -> dict[str, int]:
-    """JAX's size for each free axis. Names that JAX cannot parse are replaced."""
-    free = list(dict.fromkeys(symbol for _, _, symbol in samples.free_axes(model.inputs)))
-    check_names("the inputs have no free axis", stated, free)
-    are_usable = all(x.isascii() and x.isidentifier() and x not in _RESERVED for x in free if x not in stated)
-    texts = [stated.get(x, x if are_usable else f"size{i}") for i, x in enumerate(free)]
+@contextmanager
+def _explaining_jax(sizes: Mapping[str, int]) -> Iterator[None]:
+    """JAX may refuse a symbolic size as late as when it lowers an op for a platform."""
     try:
-        sizes = cast(Sequence[int], jax.export.symbolic_shape(", ".join(texts)))  # they stand in for ints
-        return dict(zip(free, sizes, strict=True))
-    except ValueError as error:
-        raise InputError(f"--dim takes a size or an expression such as 32*h: {error}") from None
+        yield
+    except (
+        jax.errors.InconclusiveDimensionOperation,
+        NotImplementedError,
+        RecursionError,
+        ValueError,
+    ) as error:
+        if not any(map(jax.export.is_symbolic_dim, sizes.values())):
+            raise
+        reason = str(error).partition("\n")[0].rstrip(".")
+        raise ShapeError(f"JAX cannot export this with symbolic sizes ({reason})") from None
 
 
 def _stored(model: Model) -> dict[str, Array]:

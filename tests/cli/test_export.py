@@ -48,3 +48,64 @@ def test_a_shape_that_depends_on_data_is_refused(cli):
         "NonZero" in cli("export m.onnx -o m.jax --dim x0=3", build("y = NonZero(x)", {"x": normal(3)})).error
     )
     assert not Path("m.jax").exists()
+
+
+@pytest.fixture
+def positional():
+    """Adds the first rows of a table of 6 to its input."""
+    body = "n = Shape(x) t = Slice(table, zero, n) y = Add(x, t)"
+    return build(body, {"x": normal(2)}, {"table": normal(6), "zero": [0]})
+
+
+def test_a_missing_constraint_is_named(cli, positional):
+    error = cli("export m.onnx -o m.jax", positional).error
+    assert '"x0 <= 6"' in error and "--constraint" in error
+
+
+@pytest.mark.parametrize(
+    ("symbol", "options"),
+    [
+        ("seq", "--constraint seq<=6"),
+        ("seq.len", "--constraint 1<seq.len<7"),
+        ("max", "--constraint max(max,2)<=6"),
+        ("seq", "--dim seq=2*n+2 --constraint 2*(seq-1)<=10"),
+        ("seq", "--dim seq=2*n --constraint n>=1 --constraint n<=3"),
+    ],
+)
+def test_a_constraint_is_used_and_kept(cli, positional, symbol, options):
+    positional.graph.input[0].type.tensor_type.shape.dim[0].dim_param = symbol
+    assert cli(f"export m.onnx -o m.jax {options}", positional).status == 0
+    x = normal(6)
+    assert_close(artifact().call(x), onnxruntime(positional, {"x": x})[0])
+    with pytest.raises(ValueError):
+        artifact().call(normal(8))
+
+
+@pytest.mark.parametrize("constraint", ["x0%2==0", "x0==2*(x0//2)", "x0>3", "4==x0"])
+def test_an_artifact_checks_its_constraints(cli, constraint):
+    model = build("y = Neg(x)", {"x": (x := normal(4))})
+    assert cli(f"export m.onnx -o m.jax --constraint {constraint}", model).status == 0
+    assert_close(artifact().call(x), -x)
+    with pytest.raises(ValueError):
+        artifact().call(normal(3))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--constraint x0", "takes a comparison"),
+        ("--constraint x0=4", "takes a comparison"),
+        ("--constraint x0<=", "takes a comparison"),
+        ("--constraint x0<=1.5", "takes a comparison"),
+        ("--constraint x0<=4//0", "takes a comparison"),
+        ("--constraint seq<=4", 'no size "seq"'),
+        ("--constraint x0<=0", "no sizes of 1 or more"),
+        ("--constraint x0<=4 --constraint x0>=5", '"x0>=5" cannot be used'),
+        ("--dim x0=8 --constraint x0<=6", "no sizes of 1 or more"),
+        ("--constraint x0+1==3", "the left of =="),
+        ("--constraint x0!=3", "takes a comparison"),
+        ("--dim x0=a*b --constraint x0<=6", "JAX cannot export"),
+    ],
+)
+def test_bad_constraints(cli, positional, options, message):
+    assert message in cli(f"export m.onnx -o m.jax {options}", positional).error
