@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
@@ -99,6 +100,21 @@ def assignments(dims: Sequence[str]) -> dict[str, str]:
     return {name: size for name, _, size in parts}
 
 
+def ranges(dims: Sequence[str]) -> dict[str, range]:
+    """From each NAME=LOW:HIGH[:STEP] of `--dim`. HIGH is included."""
+    return {name: _range(name, text) for name, text in assignments(dims).items() if ":" in text}
+
+
+def _range(name: str, text: str) -> range:
+    if match := re.fullmatch(r"(\d{1,15}):(\d{1,15})(?::(\d{1,15}))?", text):
+        low, high, step = map(int, match.groups("1"))
+        if low <= high and step > 0:
+            return range(low, high + 1, step)
+    raise InputError(
+        f'--dim sweeps NAME=LOW:HIGH[:STEP], with LOW at most HIGH and STEP at least 1, not "{name}={text}"'
+    )
+
+
 def sizes_for(
     specs: Sequence[TensorSpec], dims: Sequence[str], given: Mapping[str, object]
 ) -> dict[str, int]:
@@ -111,26 +127,35 @@ def sizes_for(
     return samples.all_sizes(specs, samples.known_sizes(specs, whole, given))
 
 
-def gather_inputs(
-    specs: Sequence[TensorSpec], sources: Sequence[str], dims: Sequence[str], seed: int = 0
-) -> dict[str, object]:
-    """Those in the `sources`, and generated ones for the rest, in the types that the model declares."""
+def given_inputs(specs: Sequence[TensorSpec], sources: Sequence[str]) -> dict[str, object]:
+    """Those in the `sources`, in the types that the model declares."""
     inputs = read_inputs(sources, specs)
-    sizes = sizes_for(specs, dims, inputs)
     for spec in specs:
         if isinstance(array := inputs.get(spec.name), np.ndarray) and spec.dtype is not None:
             array = array.astype(object) if array.dtype.kind in "SU" else array
             if array.dtype == dtypes.STRING and spec.dtype != dtypes.STRING:
                 raise InputError(f"input {spec} cannot be strings")
             inputs[spec.name] = converted(spec.name, array, spec.dtype, None)
+    return inputs
+
+
+def gather_inputs(
+    specs: Sequence[TensorSpec], sources: Sequence[str], dims: Sequence[str], seed: int = 0
+) -> dict[str, object]:
+    """Those in the `sources`, and generated ones for the rest."""
+    inputs = given_inputs(specs, sources)
+    sizes = sizes_for(specs, dims, inputs)
     missing = [spec for spec in specs if spec.name not in inputs]
-    if generated := samples.generate(missing, sizes, seed):
-        names = ", ".join([*generated][:4]) + (
-            f" and {len(generated) - 4} more" if len(generated) > 4 else ""
-        )
-        used = {symbol: sizes[symbol] for _, _, symbol in samples.free_axes(missing)}
-        console.note(f"generated {names}{f' with {console.pairs(used)}' if used else ''}")
+    generated = samples.generate(missing, sizes, seed)
+    note_generated(missing, sizes)
     return inputs | generated
+
+
+def note_generated(specs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> None:
+    if names := [spec.name for spec in specs if spec.kind != "optional"]:
+        listed = ", ".join(names[:4]) + (f" and {len(names) - 4} more" if len(names) > 4 else "")
+        used = {symbol: sizes[symbol] for _, _, symbol in samples.free_axes(specs) if symbol in sizes}
+        console.note(f"generated {listed}{f' with {console.pairs(used)}' if used else ''}")
 
 
 def inputs_of(model: Model, args: argparse.Namespace) -> dict[str, object]:

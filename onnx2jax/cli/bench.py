@@ -2,32 +2,38 @@
 
 examples:
   onnx2jax bench model.onnx --dim batch=8
+  onnx2jax bench model.onnx --dim seq=16:512
+  onnx2jax bench model.onnx --dim height=64:256:32 --dim width=64:256:32 --sizes 24
   onnx2jax bench model.onnx -i inputs.npz --device gpu --json
 
 Both engines take NumPy inputs and use every core, in alternating rounds.
+With --dim NAME=LOW:HIGH[:STEP] each call has new sizes instead, and compiling is timed apart.
 """
 
 import argparse
+import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import jax
 
-from onnx2jax.cli import arguments, console, reference, timing
+from onnx2jax.cli import arguments, console, reference, samples, sweep, timing
 from onnx2jax.cli.console import Report, duration
 from onnx2jax.cli.reference import Engine
 from onnx2jax.cli.timing import Schedule
+from onnx2jax.model import Model
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--rounds", type=_rounds, default=Schedule.rounds, help="how many (default: %(default)s)")
+    add("--rounds", type=_positive, default=Schedule.rounds, help="how many (default: %(default)s)")
     add("--seconds", type=arguments.amount, default=Schedule.seconds, help="per round (default: %(default)s)")
+    add("--sizes", type=_positive, default=16, help="how many a sweep tries (default: %(default)s)")
     arguments.add_inputs(parser)
 
 
-def _rounds(text: str) -> int:
+def _positive(text: str) -> int:
     if arguments.count(text) == 0:
         raise argparse.ArgumentTypeError("there must be at least one")
     return int(text)
@@ -35,8 +41,12 @@ def _rounds(text: str) -> int:
 
 def execute(args: argparse.Namespace) -> Report:
     device, start = arguments.find_device(args.device), time.perf_counter()
-    model = arguments.load_model(args)
+    ranges, model = arguments.ranges(args.dim), arguments.load_model(args)
     load = time.perf_counter() - start
+    return _sweep(args, model, ranges, device, load) if ranges else _race(args, model, device, load)
+
+
+def _race(args: argparse.Namespace, model: Model, device: jax.Device, load: float) -> Report:
     inputs = arguments.inputs_of(model, args)
     contenders = {"onnx2jax": timing.awaited(model.run, inputs)}
     with console.progress("compiling"), arguments.doubting_inputs(args):
@@ -51,14 +61,83 @@ def execute(args: argparse.Namespace) -> Report:
     rows = [[name, duration(value)] for name, value in seconds.items()]
     data: dict[str, object] = {"machine": timing.machine(device), "seconds": seconds, "onnxruntime": None}
     if peer:
-        theirs, ratio = times["peer"].seconds, ours.over(times["peer"])
-        rows += [
-            [peer.name, duration(theirs)],
-            ["time ratio", f"{ratio:.2f}"],
-            ["difference", f"{error:.1e}"],
-        ]
-        data["onnxruntime"] = {"name": peer.name, "latency": theirs, "time_ratio": ratio, "difference": error}
+        more, data["onnxruntime"] = _comparison(peer, times["peer"].seconds, ours.over(times["peer"]), error)
+        rows += more
     return Report(data, [*console.table(rows), console.pairs(timing.machine(device))])
+
+
+def _sweep(
+    args: argparse.Namespace, model: Model, ranges: Mapping[str, range], device: jax.Device, load: float
+) -> Report:
+    points = sweep.draw(ranges, args.sizes, args.seed)
+    stream = _stream(args, model, points)
+    peer, theirs = _peer(args, stream[0], device), []
+    try:
+        if peer:
+            with console.progress(f"timing {peer.name}"):
+                theirs = sweep.time_peer(peer, stream)
+    except reference.EngineError as error:
+        console.note(console.one_line(error))
+    visits, errors = [], []
+    for i, (point, inputs) in enumerate(zip(points, stream, strict=True)):
+        place = console.pairs(point)
+        advice = f"That is at {place}: choose sizes that suit the model with --dim NAME=LOW:HIGH:STEP"
+        with console.progress(f"[{i + 1}/{len(points)}] {place}"), arguments.advising(advice):
+            visit, outputs = sweep.visit(model, inputs)
+        visits.append(visit)
+        errors += [reference.difference(outputs, theirs[i][1])] if theirs else []
+
+    latency = statistics.fmean(x.steady for x in visits)
+    seconds = {"load": load, "compile": sum(x.compile for x in visits), "latency": latency}
+    calls: list[dict[str, object]] = [
+        {"sizes": point, "compiled": x.compiled, "compile": x.compile, "latency": x.steady}
+        for point, x in zip(points, visits, strict=True)
+    ]
+    table = [[*ranges, "compile", "latency"]] + [
+        [*map(str, point.values()), duration(x.compile) if x.compiled else "-", duration(x.steady)]
+        for point, x in zip(points, visits, strict=True)
+    ]
+    rows = [
+        ["load", duration(load)],
+        ["sizes that compiled", f"{sum(x.compiled for x in visits)} of {len(visits)}"],
+        ["compile, in all", duration(seconds["compile"])],
+        ["mean latency", duration(latency)],
+    ]
+    data = {"machine": timing.machine(device), "seconds": seconds, "onnxruntime": None, "sweep": calls}
+    if peer and theirs:
+        table[0] += [peer.name, "time ratio"]
+        for row, call, visit, (other, _) in zip(table[1:], calls, visits, theirs, strict=True):
+            row += [duration(other), f"{visit.steady / other:.2f}"]
+            call["onnxruntime"] = other
+        mean = statistics.fmean(other for other, _ in theirs)
+        more, data["onnxruntime"] = _comparison(peer, mean, latency / mean, max(errors))
+        rows += more
+    lines = [*console.table(table, left=0), "", *console.table(rows), console.pairs(timing.machine(device))]
+    return Report(data, lines)
+
+
+def _stream(
+    args: argparse.Namespace, model: Model, points: Sequence[Mapping[str, int]]
+) -> list[sweep.Inputs]:
+    """The inputs at each point of a sweep."""
+    given = arguments.given_inputs(model.inputs, args.input)
+    missing = [spec for spec in model.inputs if spec.name not in given]
+    sizes = [
+        arguments.sizes_for(model.inputs, [*args.dim, *(f"{name}={n}" for name, n in point.items())], given)
+        for point in points
+    ]
+    arguments.note_generated(
+        missing, {name: n for name, n in sizes[0].items() if all(x[name] == n for x in sizes)}
+    )
+    return [given | samples.generate(missing, x, args.seed) for x in sizes]
+
+
+def _comparison(
+    peer: Engine, seconds: float, ratio: float, error: float
+) -> tuple[list[list[str]], dict[str, object]]:
+    """As rows of a table, and as data."""
+    rows = [[peer.name, duration(seconds)], ["time ratio", f"{ratio:.2f}"], ["difference", f"{error:.1e}"]]
+    return rows, {"name": peer.name, "latency": seconds, "time_ratio": ratio, "difference": error}
 
 
 def _peer(args: argparse.Namespace, inputs: Mapping[str, object], device: jax.Device) -> Engine | None:
