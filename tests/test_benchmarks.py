@@ -7,8 +7,10 @@ from pathlib import Path
 
 import jax
 import onnx
+import pytest
 
-from benchmarks import operators
+import onnx2jax
+from benchmarks import operators, sizes, zoo
 from benchmarks.harness import Setting
 from onnx2jax.cli.timing import Schedule
 from tests.models import build, normal
@@ -32,3 +34,18 @@ def test_each_strategy_is_checked_and_timed(tmp_path):
     setting = Setting(jax.devices()[0], "highest", Schedule(1, 0), tmp_path)
     chosen, seconds = operators.time_strategies(operators.Convolution((8, 6), 2, 4, 3), setting)
     assert {chosen, "direct", "im2col", "winograd", "onnxruntime"} <= seconds.keys()
+
+
+def test_a_stream_of_sizes_on_a_right_model_and_a_wrong_one(tmp_path):
+    setting = Setting(jax.devices()[0], "highest", Schedule(1, 0), tmp_path)
+    stream = sizes.Stream(range(2, 6), lambda rng, n: {"x": normal(n)})
+
+    def measure(body):
+        onnx.save(build(body, {"x": normal(2)}), tmp_path / "m.onnx")
+        return sizes.measure(zoo.Case("m", tmp_path / "m.onnx", ()), stream, 48, setting)
+
+    figures = measure("y = Relu(x)")
+    assert figures["calls"] == 4 and figures["compiled_in_warm_up"] >= 1
+    with pytest.raises(onnx2jax.Error, match="a wrong result"):
+        measure("y = RandomNormalLike(x)")
+    assert sizes.STREAMS.keys() <= zoo.MODELS.keys()
