@@ -1,16 +1,33 @@
-"""Non-maximum suppression."""
+"""Non-maximum suppression.
+
+A class is searched in rounds. A round sorts only the best candidates left, its shortlist, and picks
+among those. The shortlist is longer than the limit, so one round is usually enough. If it is not, the
+picked boxes rule out their neighbours among all boxes before the next round.
+"""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
 
 from onnx2jax import core
 from onnx2jax.core import Size, Value, dtypes
-from onnx2jax.core.dtypes import INT64
+from onnx2jax.core.dtypes import FLOAT32, INT64
 from onnx2jax.ops.operands import scalar
 from onnx2jax.ops.registry import Static, operator
 from onnx2jax.ops.tensors.selection import unravel
 
-_RULED_OUT = -math.inf  # the score of a box that was taken, suppressed, or never a candidate
+_RULED_OUT = -math.inf  # the score of a box that was picked or suppressed
+_ROW = 32  # a shortlist is reduced as rows of this length, because XLA splits longer ones into slow windows
+_MOST_ROWS = 16  # every pick is a pass over the shortlist, so it stays short even without a limit
+
+
+@dataclass(frozen=True)
+class _Rules:
+    limit: Value  # the most boxes of one class
+    overlap: Value  # a greater intersection over union suppresses
+    floor: Value  # a candidate's score is greater
+    length: Size  # of a shortlist
 
 
 @operator("NonMaxSuppression", since=10)
@@ -23,39 +40,22 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Value:
-    """For each image and class in turn, a loop takes the best box left and rules out its neighbours.
-
-    The work is one pass over the boxes for each class, and one for each box that is kept.
-    """
+    """The loops append to one buffer of positions in `scores`, and carry it with its count."""
     core.check_choice("center_point_box", center_point_box, (0, 1))
     core.check_rank("scores", scores, 3)
     images, classes, total = scores.shape
     core.check_shape("boxes", boxes, (images, total, 4))
     limit = _optional("max_output_boxes_per_class", max_per_class, 0, INT64)
-    threshold = _optional("iou_threshold", iou_threshold, 0, boxes.dtype)
-    lists = images * classes
-    capacity = lists * _most_per_class(limit, total)
+    overlap = _optional("iou_threshold", iou_threshold, 0, boxes.dtype)
+    most = _most_per_class(limit, total)
+    capacity = images * classes * most
     if capacity == 0:
         return core.full((0, 3), 0, INT64)
+    scores, floor = _with_floor(core.stop_gradient(scores), score_threshold)
+    rules = _Rules(limit, overlap, floor, _shortlist_length(most, total))
     edges = _edges(core.stop_gradient(boxes), bool(center_point_box))
-    candidates = core.reshape(_candidates(core.stop_gradient(scores), score_threshold), (lists, total))
-
-    def search(kept: Value, before: Value, row: Value, index: Value) -> Sequence[Value]:
-        image = core.gather(edges, [index / classes], in_range=True)
-
-        def state(kept: Value, count: Value, left: Value) -> list[Value]:
-            return [(count - before < limit) & (core.reduce_max(left) > _RULED_OUT), kept, count, left]
-
-        def take_best(_: Value, kept: Value, count: Value, left: Value) -> list[Value]:
-            best = core.argmax(left, 0)
-            is_out = _overlaps(image, best, threshold) | core.equal(core.iota(total), best)
-            kept = core.dynamic_update(kept, 0, count, (index * total + best)[None])
-            return state(kept, count + 1, core.where(is_out, _RULED_OUT, left))
-
-        return core.while_loop(take_best, state(kept, before, row))[1:3]
-
     start = [core.full([capacity], 0, INT64), core.constant(0, INT64)]
-    kept, count = core.scan(search, start, [candidates, core.iota(lists)], lists)
+    kept, count = core.scan(partial(_search_image, rules), start, [core.iota(images), scores, *edges], images)
     return core.stack(unravel(core.narrow(kept, 0, 0, core.read_size(count)), scores.shape), 1)
 
 
@@ -67,29 +67,120 @@ def _most_per_class(limit: Value, total: Size) -> Size:
     return total if limit.data is None else core.min_size(core.max_size(core.read_size(limit), 0), total)
 
 
-def _candidates(scores: Value, threshold: Value | None) -> Value:
+def _shortlist_length(most: Size, total: Size) -> Size:
+    """Half as long again as the limit, to allow for boxes that are suppressed, and in whole rows."""
+    return _ROW * core.min_size(core.ceil_div(core.min_size(most + most // 2, total), _ROW), _MOST_ROWS)
+
+
+def _with_floor(scores: Value, threshold: Value | None) -> tuple[Value, Value]:
+    """The scores, and the number that a candidate's must exceed."""
     if threshold is not None and threshold.size != 0:
-        return core.where(scores > scalar("score_threshold", threshold), scores, _RULED_OUT)
-    lowest = dtypes.finite_range(dtypes.FLOAT32)[0]
-    return core.where(scores > lowest, scores, lowest)  # with no threshold, even -inf and NaN compete
+        return scores, scalar("score_threshold", threshold)
+    lowest = dtypes.finite_range(FLOAT32)[0]  # with no threshold, even -inf and NaN compete
+    return core.where(scores > lowest, scores, lowest), core.constant(_RULED_OUT, scores.dtype)
 
 
-def _edges(boxes: Value, is_centred: bool) -> Value:
-    """[image, 4, box]: the two lower edges, then the two upper ones."""
-    first, second = core.split(core.transpose(boxes, (0, 2, 1)), (2, 2), 1)
+def _edges(boxes: Value, is_centred: bool) -> list[Value]:
+    """The two lower edges, then the two upper ones, each as [image, box]."""
+    values = core.unstack(boxes, 2)
+    pairs = list(zip(values[:2], values[2:], strict=True))
     if is_centred:
-        return core.concat([first - second / 2, first + second / 2], 1)
-    return core.concat([core.minimum(first, second), core.maximum(first, second)], 1)
+        return [*(mid - size / 2 for mid, size in pairs), *(mid + size / 2 for mid, size in pairs)]
+    return [*(core.minimum(*pair) for pair in pairs), *(core.maximum(*pair) for pair in pairs)]
 
 
-def _overlaps(edges: Value, chosen: Value, threshold: Value) -> Value:
-    """Whether each box's intersection over union with the chosen one exceeds the threshold."""
-    one = core.dynamic_slice(edges, 1, chosen, 1)
-    common = _area(core.maximum(edges[:2], one[:2]), core.minimum(edges[2:], one[2:]))
-    union = _area(edges[:2], edges[2:]) + _area(one[:2], one[2:]) - common
-    return (common > 0) & (common / union > threshold)
+def _search_image(
+    rules: _Rules, kept: Value, count: Value, image: Value, scores: Value, *edges: Value
+) -> Sequence[Value]:
+    """Visits only the classes that may have a candidate, which for a detector are few."""
+    classes, total = scores.shape
+    is_empty = core.reduce_max(scores, 1) <= rules.floor  # a NaN hides the others, so its class is visited
+    (labels,) = core.sort([core.where(is_empty, classes, core.iota(classes))], 0)
+    labels = core.pad_axis(labels, 0, 0, 1, classes)
+
+    def visit(_: Value, turn: Value, kept: Value, count: Value) -> list[Value]:
+        label = _at(labels, turn)
+        found = _search_class(
+            rules, kept, count, (image * classes + label) * total, _at(scores, label), edges
+        )
+        return [_at(labels, turn + 1) < classes, turn + 1, *found]
+
+    return core.while_loop(visit, [labels[0] < classes, core.constant(0, INT64), kept, count])[2:]
 
 
-def _area(low: Value, high: Value) -> Value:
-    sides = core.maximum(high - low, 0)
-    return sides[0] * sides[1]
+def _search_class(
+    rules: _Rules, kept: Value, before: Value, origin: Value, scores: Value, edges: Sequence[Value]
+) -> Sequence[Value]:
+    """Appends a class's picks from slot `before` on. `origin` is the position of its first score."""
+
+    def pick(kept: Value, count: Value, left: Value) -> list[Value]:
+        best, is_candidate = _shortlist(rules, left)
+        room = rules.limit - (count - before)
+        near = [_at(edge, best) for edge in edges]
+        kept, after = _pick_in_order(rules, kept, count, room, origin + best, is_candidate, near)
+        return [(after - count < room) & is_candidate[-1], kept, after]
+
+    def next_round(_: Value, kept: Value, count: Value, swept: Value, left: Value) -> list[Value]:
+        def sweep(_: Value, slot: Value, left: Value) -> list[Value]:
+            is_out = _rules_out(edges, _at(kept, slot) - origin, rules.overlap)
+            return [slot + 1 < count, slot + 1, core.where(is_out, _RULED_OUT, left)]
+
+        left = core.while_loop(sweep, [swept < count, swept, left])[2]
+        return [*pick(kept, count, left), count, left]
+
+    if core.at_most(scores.size, rules.length):  # a second round is known to be needless
+        return pick(kept, before, scores)[1:]
+    return core.while_loop(next_round, [core.constant(True), kept, before, before, scores])[1:3]
+
+
+def _shortlist(rules: _Rules, scores: Value) -> tuple[Value, Value]:
+    """The indices of the best scores in order, and whether each is a candidate's."""
+    taken = core.min_size(rules.length, scores.size)
+    best = core.top_k(core.where(scores > rules.floor, scores, _RULED_OUT), taken)[1]
+    best = core.pad_axis(best, 0, 0, rules.length - taken)
+    return best, (_at(scores, best) > rules.floor) & (core.iota(rules.length) < taken)
+
+
+def _pick_in_order(
+    rules: _Rules,
+    kept: Value,
+    before: Value,
+    room: Value,
+    positions: Value,
+    is_candidate: Value,
+    edges: Sequence[Value],
+) -> Sequence[Value]:
+    """Appends the first box of a shortlist that is not ruled out, again and again, up to `room` times."""
+
+    def state(kept: Value, count: Value, ranks: Value, first: Value) -> list[Value]:
+        return [(first < rules.length) & (count - before < room), kept, count, ranks, first]
+
+    def take(_: Value, kept: Value, count: Value, ranks: Value, first: Value) -> list[Value]:
+        kept = core.dynamic_update(kept, 0, count, _at(positions, first)[None])
+        is_out = core.reshape(_rules_out(edges, first, rules.overlap), ranks.shape)
+        ranks = core.where(is_out, rules.length, ranks)
+        return state(kept, count + 1, ranks, core.reduce_min(ranks))
+
+    ranks = core.reshape(core.where(is_candidate, core.iota(rules.length), rules.length), (-1, _ROW))
+    return core.while_loop(take, state(kept, before, ranks, ranks[0, 0]))[1:3]
+
+
+def _rules_out(edges: Sequence[Value], chosen: Value, overlap: Value) -> Value:
+    """Whether each box is the chosen one, or has more than `overlap` of their union in common with it."""
+    one = [_at(edge, chosen) for edge in edges]
+    # `maximum` and `minimum` take several instructions to pass on a NaN, which the union does anyway.
+    low = [core.where(a > b, a, b) for a, b in zip(edges[:2], one[:2], strict=True)]
+    high = [core.where(a < b, a, b) for a, b in zip(edges[2:], one[2:], strict=True)]
+    common = _area([*low, *high])
+    union = _area(edges) + _area(one) - common
+    return ((common > 0) & (common / union > overlap)) | core.equal(core.iota(common.size), chosen)
+
+
+def _area(edges: Sequence[Value]) -> Value:
+    """NaN if an edge is, so that such a box neither suppresses nor is suppressed."""
+    height, width = edges[2] - edges[0], edges[3] - edges[1]
+    return core.where((height < 0) | (width < 0), 0, height * width)
+
+
+def _at(x: Value, index: Value) -> Value:
+    return core.gather(x, [index], in_range=True)
