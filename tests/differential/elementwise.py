@@ -76,7 +76,9 @@ def power(c):
     base_shape, exponent_shape = _operand_shapes(c, 2)
     x = c.values(base_shape, c.dtype("Pow"), 5)
     y = c.values(exponent_shape, c.dtype("Pow", operand=1) if c.opset >= 12 else x.dtype, 4)
-    c.node("Pow", x, y if x.dtype.kind == "f" else np.asarray(np.round(abs(y))))
+    if x.dtype.kind != "f":  # a power that the integer type cannot hold is undefined
+        y = np.asarray(np.round(abs(y)).clip(max=9))
+    c.node("Pow", x, y)
 
 
 def prelu(c):

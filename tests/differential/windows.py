@@ -77,8 +77,19 @@ def pool(c):
     exclude(options["ceil_mode"] and window["auto_pad"] == "VALID", "ONNX Runtime lets a window overhang")
     unread = (np.array(space) - 1) % (window["strides"] or 1) + 1 - window["kernel_shape"]
     exclude("SAME" in str(window["auto_pad"]) and max(unread) > 1, "ONNX Runtime pads by a negative amount")
+    exclude(name == "MaxPool" and _skips_the_input(space, window), "ONNX Runtime's empty maximum is finite")
     outputs = c.between(1, c.schema(name).max_output)
     c.node(name, x, outputs=outputs, p=c.maybe(c.between(1, 3)), **options, **window)
+
+
+def _skips_the_input(space, window):
+    """Whether a dilated window that starts in the padding steps over a whole axis."""
+    pads, strides, dilations = (window[key] or [1] * len(space) for key in ("pads", "strides", "dilations"))
+    return window["pads"] is not None and any(
+        start % dilation >= size
+        for size, pad, stride, dilation in zip(space, pads[: len(space)], strides, dilations, strict=True)
+        for start in range(-pad, 0, stride)
+    )
 
 
 def global_pool(c):
@@ -100,6 +111,15 @@ def _exclude_kept_sizes(mode, sizes, scales, antialias, rounding=0):
     kept = np.floor(sizes * np.array(scales) + rounding) == sizes
     is_copied = (antialias or kept.all()) and (kept & (np.array(scales) != 1)).any()
     exclude(mode == "cubic" and is_copied, "ONNX Runtime copies what keeps its size, even in cubic mode")
+
+
+def _exclude_whole_coordinates(sizes, scales, rounding):
+    """For `half_pixel_symmetric`. If float32 cannot hold the scale, a whole coordinate is a bit off."""
+    for size, scale in zip(sizes, np.broadcast_to(scales, len(sizes)).tolist(), strict=True):
+        length = int(size * scale + rounding)
+        coordinates = (size - 1) / 2 + (np.arange(length) - (length - 1) / 2) / scale
+        is_whole = (abs(coordinates - coordinates.round()) < 1e-5).any()
+        exclude(is_whole and scale * 64 % 1 != 0, "ONNX Runtime rounds this coordinate's last bit otherwise")
 
 
 def upsample(c):
@@ -142,10 +162,13 @@ def resize(c):
         is_kept = any(moves and a == b for (_, moves), a, b in zip(listed, old, new, strict=True))
         exclude(transform == "tf_crop_and_resize" and is_kept, "ONNX Runtime crops no axis of scale 1")
         sizes, policy = c.sizes(new), c.pick(None, "not_larger", "not_smaller") if axes else None
+        factors = new / old
         if policy:
-            _exclude_kept_sizes(
-                mode, old, (min if policy == "not_larger" else max)(new / old), antialias, 0.5
-            )
+            factors = (min if policy == "not_larger" else max)(factors)
+            _exclude_kept_sizes(mode, old, factors, antialias, 0.5)
+    nearest_mode = c.pick(None, "round_prefer_ceil", "floor", "ceil")
+    if mode == "nearest" and transform == "half_pixel_symmetric" and nearest_mode in ("floor", "ceil"):
+        _exclude_whole_coordinates(old, factors, 0.5 if sizes else 0)
     c.node(
         "Resize",
         *(x, roi, scales, sizes),
@@ -154,7 +177,7 @@ def resize(c):
         antialias=antialias,
         keep_aspect_ratio_policy=policy,
         coordinate_transformation_mode=transform,
-        nearest_mode=c.pick(None, "round_prefer_ceil", "floor", "ceil"),
+        nearest_mode=nearest_mode,
         cubic_coeff_a=c.maybe(-0.5),
         exclude_outside=c.flag() if mode == "cubic" else None,
         extrapolation_value=c.maybe(7.0),

@@ -28,6 +28,11 @@ def test_padding_never_wins_a_maximum():
     check("y, i = MaxPool<kernel_shape=[2], pads=[1,1]>(x)", {"x": x}, outputs="y i", want=want)
 
 
+def test_the_maximum_of_only_padding_is_minus_infinity():
+    body = "y = MaxPool<kernel_shape=[2], dilations=[2], pads=[1,1]>(x)"
+    check(body, {"x": normal(1, 1, 1)}, want=np.full((1, 1, 1), -np.inf, np.float32))
+
+
 def test_valid_padding_ignores_ceil_mode():
     body = 'y = MaxPool<kernel_shape=[2], strides=[2], auto_pad="VALID", ceil_mode=1>(x)'
     check(body, {"x": f32([[[1, 2, 3, 4, 5]]])}, want=f32([[[2, 4]]]))
