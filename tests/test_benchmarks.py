@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import onnx2jax
-from benchmarks import operators, sizes, zoo
+from benchmarks import operators, sizes, suppression, zoo
 from benchmarks.harness import Setting
 from onnx2jax.cli.timing import Schedule
 from tests.models import build, normal
@@ -49,3 +49,9 @@ def test_a_stream_of_sizes_on_a_right_model_and_a_wrong_one(tmp_path):
     with pytest.raises(onnx2jax.Error, match="a wrong result"):
         measure("y = RandomNormalLike(x)")
     assert sizes.STREAMS.keys() <= zoo.MODELS.keys()
+
+
+def test_a_scene_of_boxes_is_checked_and_timed(tmp_path):
+    setting = Setting(jax.devices()[0], "highest", Schedule(1, 0), tmp_path)
+    (row,) = suppression.suppression(["few_classes"], setting).data["scenes"]
+    assert row.keys() == {"scene", "onnx2jax", "onnxruntime", "over_onnxruntime"}
