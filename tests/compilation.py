@@ -14,9 +14,14 @@ _DEFAULT = "--xla_flags_reset=true --xla_cpu_use_fusion_emitters=true" if _HAS_O
 _FAST = "--xla_cpu_use_fusion_emitters=false" if _HAS_OLDER_GENERATOR else ""
 
 
+def _joined(*flags):
+    """XLA takes a value that starts with a space for a file's name, and aborts."""
+    return " ".join(flags).strip()
+
+
 def allow_changing_flags():
     """XLA reads its flags once, unless it is told at that time to read them for each program."""
-    os.environ["XLA_FLAGS"] = f"{_DEFAULT} {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = _joined(_DEFAULT, os.environ.get("XLA_FLAGS", ""))
 
 
 @contextmanager
@@ -24,7 +29,7 @@ def compiling_fast():
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", True)
     try:
-        with patch.dict(os.environ, XLA_FLAGS=f"{os.environ.get('XLA_FLAGS', '')} {_FAST}"):
+        with patch.dict(os.environ, XLA_FLAGS=_joined(os.environ.get("XLA_FLAGS", ""), _FAST)):
             yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
