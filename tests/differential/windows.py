@@ -159,13 +159,15 @@ def resize(c):
         scales = c.sizes(factors, "float32")
     else:
         new = [c.between(1, 9) if moves else shape[axis] for axis, moves in listed]
-        is_kept = any(moves and a == b for (_, moves), a, b in zip(listed, old, new, strict=True))
-        exclude(transform == "tf_crop_and_resize" and is_kept, "ONNX Runtime crops no axis of scale 1")
         sizes, policy = c.sizes(new), c.pick(None, "not_larger", "not_smaller") if axes else None
         factors = new / old
         if policy:
             factors = (min if policy == "not_larger" else max)(factors)
             _exclude_kept_sizes(mode, old, factors, antialias, 0.5)
+        is_kept = (np.floor(old * factors + 0.5) == old)[[moves for _, moves in listed]].any()
+        exclude(
+            transform == "tf_crop_and_resize" and is_kept, "ONNX Runtime crops no axis that keeps its size"
+        )
     nearest_mode = c.pick(None, "round_prefer_ceil", "floor", "ceil")
     if mode == "nearest" and transform == "half_pixel_symmetric" and nearest_mode in ("floor", "ceil"):
         _exclude_whole_coordinates(old, factors, 0.5 if sizes else 0)
