@@ -14,11 +14,12 @@ MAY_IMPORT = {
     "core": {"ml_dtypes"},
     "reader": {"core", "onnx", "onnx_ir", "google"},
     "ops": {"core", "PIL", "re2"},
-    "expand": {"core", "ops", "reader"},
+    "padding": {"core"},
+    "expand": {"core", "ops", "padding", "reader"},
     "numerics": {"core"},
     "rewrite": {"core", "numerics"},
     "lowering": {"core", "jax", "ml_dtypes"},
-    "runtime": {"core", "reader", "ops", "expand", "numerics", "rewrite", "lowering", "jax"},
+    "runtime": {"core", "reader", "ops", "expand", "padding", "numerics", "rewrite", "lowering", "jax"},
 }
 UNSTABLE_JAX = re.compile(r"jaxlib\b|jax\.(experimental|extend|interpreters|lib|util)\b|jax(\.\w+)*\._(?!_)")
 

@@ -45,10 +45,13 @@ from onnx2jax.core.dim import (
     broadcast_size,
     ceil_div,
     differ,
+    exceeds,
+    is_none_of,
     is_static,
     max_size,
     min_size,
     product,
+    require,
     static,
     symbol,
 )
@@ -119,6 +122,7 @@ from onnx2jax.core.graph import (
     apply_many,
     holds_dims,
 )
+from onnx2jax.core.guards import Guide, guide
 from onnx2jax.core.indexing import (
     DynamicSlice,
     DynamicUpdate,
@@ -203,6 +207,7 @@ from onnx2jax.core.scope import (
     read_ints,
     read_size,
     read_sizes,
+    scalars,
     try_read,
     unknown_size,
     within,

@@ -4,7 +4,7 @@ import math
 
 from onnx2jax.core import dtypes
 from onnx2jax.core.dim import Dim, Size, symbol
-from onnx2jax.core.elementwise import Binary, Convert, Unary
+from onnx2jax.core.elementwise import Binary, Convert, Select, Unary
 from onnx2jax.core.graph import Parameter, Value, holds_dims
 from onnx2jax.core.indexing import Gather
 from onnx2jax.core.layout import Broadcast, Concat, Pad, Reshape, Reverse, Slice, Transpose
@@ -57,7 +57,7 @@ def value_range(x: Value, depth: int = _DEPTH) -> Interval:
     whole = dtypes.finite_range(x.dtype)
     if x.data is not None and x.data.size and not holds_dims(x):
         return int(x.data.min()), int(x.data.max())
-    if not depth or not all(dtypes.is_integer(y.dtype) for y in x.node.inputs):
+    if not depth or not all(dtypes.is_integer(y.dtype) for y in x.node.inputs[isinstance(x.op, Select) :]):
         return whole
 
     def operand(index: int) -> Interval:
@@ -66,8 +66,9 @@ def value_range(x: Value, depth: int = _DEPTH) -> Interval:
     match x.op:
         case Convert() | Reshape() | Transpose() | Broadcast() | Slice() | Reverse() | Gather(in_range=True):
             low, high = operand(0)
-        case Pad():
-            low, high = min(operand(0)[0], operand(1)[0]), max(operand(0)[1], operand(1)[1])
+        case Pad() | Select():
+            (a, b), (c, d) = operand(-2), operand(-1)
+            low, high = min(a, c), max(b, d)
         case Unary("neg"):
             low, high = -operand(0)[1], -operand(0)[0]
         case Binary("add" | "sub" as name):

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Sequence
 
-from onnx2jax.core.dim import Shape, Size, broadcast_size, differ
+from onnx2jax.core.dim import Shape, Size, broadcast_size, differ, require
 from onnx2jax.core.dtypes import DType
 from onnx2jax.core.errors import InvalidModelError, ShapeError
 from onnx2jax.core.graph import TensorType, Value
@@ -42,6 +42,8 @@ def check_shape(name: str, x: Value | TensorType, shape: Sequence[Size]) -> None
 def check_sizes(shape: Shape) -> Shape:
     if any(isinstance(size, int) and not 0 <= size < 2**63 for size in shape):
         raise ShapeError(f"{list(shape)} is not a possible shape")
+    for size in shape:
+        require(size)
     return shape
 
 

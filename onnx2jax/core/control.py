@@ -141,17 +141,17 @@ def close_body(parameters: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     return Graph((*parameters, *_captures(outputs, inside.__contains__)), tuple(outputs))
 
 
+def is_singular(node: Node) -> bool:
+    """Whether its derivative may be infinite or NaN at finite operands."""
+    match node.op:
+        case Unary(name) | Binary(name):
+            return name in _SINGULAR or name == "div"
+    return isinstance(node.op, IntegerPow | Det | Custom | Cond | Scan | Grad | Composite)
+
+
 def _may_spoil_gradient(node: Node) -> bool:
     """Outside a branch that is not taken it would get a gradient of 0, and 0 times infinity is NaN."""
-    match node.op:
-        case Binary("div"):
-            operands = node.inputs[1:]
-        case Unary(name) | Binary(name) if name in _SINGULAR:
-            operands = node.inputs
-        case IntegerPow() | Det() | Custom() | Cond() | Scan() | Grad() | Composite():
-            operands = node.inputs
-        case _:
-            return False
+    operands = node.inputs[node.op == Binary("div") :] if is_singular(node) else ()
     return any(isinstance(source.op, Weight) and source.op.is_param for source in ancestors(operands))
 
 

@@ -6,12 +6,13 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
-from typing import Literal, NoReturn, TypeAlias, TypeVar, cast
+from functools import cached_property, reduce
+from typing import Literal, NoReturn, Protocol, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
 
 from onnx2jax.core.errors import ShapeError, Undecided
+from onnx2jax.core.guards import guide
 
 # Past these a size is left open, so that no file can make the simplifier slow.
 MAX_TEXT = 2000
@@ -34,6 +35,14 @@ class _Atom:
     args: tuple[Size, ...] = field(hash=False)
     low: float = field(hash=False)
     high: float = field(hash=False)
+
+
+class Arithmetic(Protocol):
+    def __add__(self, other: Self, /) -> Self: ...
+    def __mul__(self, other: Self, /) -> Self: ...
+
+
+_Term = TypeVar("_Term", bound=Arithmetic)
 
 
 class Dim:
@@ -119,10 +128,10 @@ class Dim:
         return other - other // self * self
 
     def __le__(self, other: Size) -> bool:
-        return _decided(at_most(self, other), f"{self} <= {other}")
+        return _decided(other - self, f"{self} <= {other}")
 
     def __ge__(self, other: Size) -> bool:
-        return _decided(at_most(other, self), f"{self} >= {other}")
+        return _decided(self - other, f"{self} >= {other}")
 
     def __lt__(self, other: Size) -> bool:
         return not self >= other
@@ -131,7 +140,7 @@ class Dim:
         return not self <= other
 
     def __bool__(self) -> bool:
-        return not _decided(same_size(self, 0), f"{self} is 0")
+        return same_size(self, 0) is False or not _decided(-_distance(self, 0), f"{self} is 0")
 
     def __index__(self) -> NoReturn:
         raise Undecided(f"the size {self} is needed as a number")
@@ -165,9 +174,39 @@ def same_size(a: Size, b: Size) -> bool | None:
     return False if low > 0 or high < 0 else None
 
 
+def require(margin: Size) -> None:
+    """On bounded sizes, records the guard that `margin` ≥ 0. Elsewhere a concrete call will check it."""
+    if (current := guide.get()) is not None and isinstance(margin, Dim) and bounds(margin)[0] < 0:
+        current.require(margin)
+
+
 def differ(a: Size, b: Size) -> bool:
-    """Whether the sizes are provably different: the test for raising a ShapeError."""
-    return same_size(a, b) is False
+    """Whether the sizes provably differ: the test for raising a ShapeError. Otherwise they must be equal."""
+    if (answer := same_size(a, b)) is None:
+        require(a - b)
+        require(b - a)
+    return answer is False
+
+
+def exceeds(a: Size, b: Size) -> bool:
+    """Whether a > b provably: the test for raising a ShapeError. Else a ≤ b is required."""
+    if (answer := at_most(a, b)) is None:
+        require(b - a)
+    return answer is False
+
+
+def is_none_of(size: Size, *options: Size) -> bool:
+    """As `differ`, for a size that may be any of several."""
+    possible = [option for option in options if same_size(size, option) is not False]
+    if len(possible) == 1:
+        return differ(size, *possible)
+    if possible and size not in possible and guide.get() is not None:
+        require(-reduce(min_size, (_distance(size, option) for option in possible)))
+    return not possible
+
+
+def _distance(a: Size, b: Size) -> Size:
+    return max_size(a - b, b - a)
 
 
 def min_size(a: Size, b: Size) -> Size:
@@ -194,10 +233,10 @@ def broadcast_size(a: Size, b: Size) -> Size | None:
         return a
     if a == 1:
         return b
-    if differ(a, 1) and differ(b, 1):
+    if same_size(a, 1) is False and same_size(b, 1) is False:
         return None if differ(a, b) else a if isinstance(a, int) else b
     for one, other in ((a, b), (b, a)):
-        if differ(one, 1) or _is_capped(other, one):
+        if same_size(one, 1) is False or _is_capped(other, one):
             return one
     parts = {part for size in (a, b) for part in _args(size, "broadcast") or (size,)}
     return _call("broadcast", parts, 0, max(bounds(a)[1], bounds(b)[1]))
@@ -223,9 +262,46 @@ def static(sizes: Iterable[Size]) -> tuple[int, ...]:
     return tuple(map(int, sizes))
 
 
-def _decided(answer: bool | None, question: str) -> bool:
-    if answer is None:
+def interpret(
+    size: Size,
+    number: Callable[[int], _Term],
+    symbol: Callable[[str, float], _Term],
+    functions: Mapping[str, Callable[[_Term, _Term], _Term]],
+) -> _Term:
+    """`size` in another arithmetic. `symbol` gets a name and its least value.
+
+    `functions` has "//", which rounds down, "min", "max" and "broadcast".
+    """
+
+    def factor(atom: _Atom) -> _Term:
+        if atom.kind == "symbol":
+            return symbol(atom.text, atom.low)
+        return reduce(functions[atom.kind], (interpret(arg, number, symbol, functions) for arg in atom.args))
+
+    terms = (
+        reduce(lambda a, b: a * b, [*map(factor, monomial), *[number(c)] * (c != 1 or not monomial)])
+        for monomial, c in _terms(size).items()
+    )
+    return reduce(lambda a, b: a + b, terms)
+
+
+def limits_from(margin: Dim) -> dict[str, Size]:
+    """Upper limits on symbols that follow from `margin` ≥ 0, if the symbols beside each are at least 1."""
+    negative = {m: c for m, c in _terms(margin).items() if m and c < 0}
+    if any(atom.low < 0 for monomial in negative for atom in monomial):
+        return {}
+    rest = _collect(term for term in _terms(margin).items() if term[0] not in negative)
+    return {atom.text: rest // -c for m, c in negative.items() for atom in m if atom.kind == "symbol"}
+
+
+def _decided(margin: Size, question: str) -> bool:
+    """Whether `margin` ≥ 0. On bounded sizes, a typical call decides what cannot be proved."""
+    if (answer := at_most(0, margin)) is not None:
+        return answer
+    if (current := guide.get()) is None:
         raise Undecided(f"cannot tell whether {question}")
+    answer = current.hint(cast(Dim, margin)) >= 0
+    require(margin if answer else -1 - margin)
     return answer
 
 
@@ -356,7 +432,8 @@ def _lower_bound(size: Size, depth: int) -> float:
     best = sum(_interval(*term)[0] for term in terms.items())
     if depth == 0 or sum(map(bool, terms)) < 2:
         return best
-    for monomial, c in terms.items():
+    # A min or a max goes first, since its arguments may cancel a quotient whole.
+    for monomial, c in sorted(terms.items(), key=lambda term: any(x.kind == "//" for x in term[0])):
         if len(monomial) != 1 or (atom := monomial[0]).kind in ("symbol", "broadcast"):
             continue
         rest, (a, b) = _collect(term for term in terms.items() if term[0] != monomial), atom.args

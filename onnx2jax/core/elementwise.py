@@ -76,7 +76,8 @@ _NUMPY: dict[str, Callable[..., Array | None]] = {
 }  # fmt: skip
 _SYMBOLIC: dict[str, Callable[..., Size]] = {
     "neg": operator.neg, "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": _divide_sizes,
-    "max": dim.max_size, "min": dim.min_size, "lt": operator.lt, "le": operator.le,
+    "max": dim.max_size, "min": dim.min_size,
+    "lt": lambda a, b: not _known(dim.at_most(b, a)), "le": lambda a, b: _known(dim.at_most(a, b)),
     "abs": lambda a: dim.max_size(a, -a),
     "rem": lambda a, b: a - _divide_sizes(a, b) * b,
     "eq": lambda a, b: _known(dim.same_size(a, b)),

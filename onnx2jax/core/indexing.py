@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 import numpy as np
 
 from onnx2jax.core.checks import check_shape, common_dtype, common_shape, normalize_axis
-from onnx2jax.core.dim import Shape, Size, at_most
+from onnx2jax.core.dim import Shape, Size, exceeds
 from onnx2jax.core.dtypes import INT64, Array, DType, is_signed
 from onnx2jax.core.elementwise import broadcast_together, check_kind, convert, equal, where
 from onnx2jax.core.errors import ShapeError
@@ -99,7 +99,7 @@ class DynamicSlice(Op):
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, _ = operands
-        if at_most(self.size, x.shape[self.axis]) is False:
+        if exceeds(self.size, x.shape[self.axis]):
             raise ShapeError(f"cannot take {self.size} elements along axis {self.axis} of {x}")
         return TensorType(x.dtype, replaced(x.shape, self.axis, self.size))
 

@@ -9,7 +9,20 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core.checks import check_sizes, common_dtype, common_shape, normalize_axes, normalize_axis
-from onnx2jax.core.dim import Shape, Size, at_most, ceil_div, differ, is_static, max_size, product, static
+from onnx2jax.core.dim import (
+    Shape,
+    Size,
+    at_most,
+    ceil_div,
+    differ,
+    exceeds,
+    is_none_of,
+    is_static,
+    max_size,
+    product,
+    require,
+    static,
+)
 from onnx2jax.core.dtypes import Array
 from onnx2jax.core.errors import ShapeError
 from onnx2jax.core.graph import Index, Op, Operand, TensorType, Value, apply
@@ -66,8 +79,7 @@ class Broadcast(Op):
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         if min(self.axes, default=0) < 0 or any(
-            differ(size, 1) and differ(size, self.shape[axis])
-            for size, axis in zip(x.shape, self.axes, strict=True)
+            is_none_of(size, 1, self.shape[axis]) for size, axis in zip(x.shape, self.axes, strict=True)
         ):
             raise ShapeError(f"cannot broadcast {x} to {list(self.shape)}")
         return TensorType(x.dtype, check_sizes(self.shape))
@@ -89,7 +101,7 @@ class Slice(Op):
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         for whole, start, size, step in zip(x.shape, self.starts, self.sizes, self.steps, strict=True):
-            if at_most(0, start) is False or (size != 0 and at_most(whole, start + (size - 1) * step)):
+            if exceeds(0, start) or (size != 0 and exceeds(start + (size - 1) * step + 1, whole)):
                 raise ShapeError(f"cannot take {size} elements from {start} along an axis of {x}")
         return TensorType(x.dtype, check_sizes(self.sizes))
 
@@ -286,4 +298,5 @@ def pad_axis(x: Value, axis: int, before: Size, after: Size, value: Operand = 0)
 def window_count(size: Size, window: Size, stride: int, dilation: int, pads: tuple[Size, Size]) -> Size:
     """How many windows fit along a padded axis. A symbolic axis is taken to be long enough for one."""
     count = (size + pads[0] + pads[1] - (window - 1) * dilation - 1) // stride + 1
+    require(count)
     return max_size(count, 0) if isinstance(count, int) else count

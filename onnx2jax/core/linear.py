@@ -10,6 +10,7 @@ from onnx2jax.core.elementwise import check_kind
 from onnx2jax.core.errors import ShapeError
 from onnx2jax.core.graph import Op, TensorType, Value, apply
 from onnx2jax.core.layout import broadcast_to, reshape, window_count, without
+from onnx2jax.core.sources import full
 
 AxisPair = tuple[tuple[int, ...], tuple[int, ...]]
 
@@ -138,7 +139,8 @@ def conv(
 ) -> Value:
     """See Conv and ConvTranspose."""
     op = ConvTranspose if transposed else Conv
-    return apply(op(tuple(strides), tuple(dilations), tuple(pads), groups), x, kernel)
+    y = apply(op(tuple(strides), tuple(dilations), tuple(pads), groups), x, kernel)
+    return full(y.shape, 0, y.dtype) if transposed and 0 in x.shape else y  # XLA would get the shape wrong
 
 
 def fft(x: Value, inverse: bool = False) -> Value:

@@ -9,13 +9,13 @@ import numpy as np
 
 from onnx2jax.core import dtypes
 from onnx2jax.core.checks import check_sizes, common_shape, normalize_axes, normalize_axis
-from onnx2jax.core.dim import Shape, Size, at_most, max_size, min_size, product
+from onnx2jax.core.dim import Shape, Size, exceeds, max_size, min_size, product
 from onnx2jax.core.dtypes import INT64, STRING, Array
 from onnx2jax.core.elementwise import check_kind, convert, widen
 from onnx2jax.core.errors import ShapeError
 from onnx2jax.core.graph import Op, TensorType, Value, apply, apply_many
 from onnx2jax.core.layout import unsqueeze, window_count, without
-from onnx2jax.core.sources import iota
+from onnx2jax.core.sources import constant, iota
 
 ReduceName: TypeAlias = Literal["sum", "prod", "max", "min"]
 CumulativeName: TypeAlias = Literal["sum", "prod", "max", "logsumexp"]
@@ -66,7 +66,7 @@ class ArgReduce(Op):
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         check_kind(f"arg{self.name}", x, "bif")
-        if x.shape[self.axis] == 0:
+        if exceeds(1, x.shape[self.axis]):
             raise ShapeError(f"axis {self.axis} of {x} is empty, so it has no arg{self.name}")
         return TensorType(INT64, without(x.shape, [self.axis]))
 
@@ -137,7 +137,7 @@ class TopK(Op):
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         (x,) = operands
-        if at_most(self.k, x.shape[-1]) is False:
+        if exceeds(self.k, x.shape[-1]):
             raise ShapeError(f"cannot take the top {self.k} of {x.shape[-1]} elements")
         shape: Shape = check_sizes((*x.shape[:-1], self.k))
         return TensorType(x.dtype, shape), TensorType(INT64, shape)
@@ -155,9 +155,16 @@ reduce_max, reduce_min = partial(reduce, "max"), partial(reduce, "min")
 
 
 def reduce_mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
+    """At run time it multiplies by the count's reciprocal.
+
+    XLA would do so anyway, but only where it sees a constant. This way an eager gradient, a jitted one and a
+    padded one all round alike, which matters where a normalisation's gradient mostly cancels.
+    """
     axes = normalize_axes(axes, x.rank)
     total = reduce_sum(widen(x) if dtypes.is_float(x.dtype) else x, axes, keepdims)
     count = product(x.shape[axis] for axis in axes)
+    if dtypes.is_float(x.dtype) and total.data is None:
+        return convert(total * (1 / constant(count, total.dtype)), x.dtype)
     return total if count == 0 and dtypes.is_integer(x.dtype) else convert(total / count, x.dtype)
 
 

@@ -13,7 +13,8 @@ from onnx2jax.core.dtypes import INT64, UINT32, Array, DType, is_integer
 from onnx2jax.core.elementwise import convert
 from onnx2jax.core.errors import ShapeError, Undecided
 from onnx2jax.core.graph import MAX_FOLDED_SIZE, Value, apply, holds_dims
-from onnx2jax.core.layout import Concat
+from onnx2jax.core.guards import guide
+from onnx2jax.core.layout import Concat, flatten
 from onnx2jax.core.sources import FoldIn, Random, constant
 
 
@@ -81,7 +82,7 @@ def assume(claim: Value) -> bool:
     """
     scope = current_scope()
     try:
-        data = try_read(claim)
+        data = try_read(claim) if guide.get() is None else claim.data
     except Undecided:
         if scope.claims is None:
             raise
@@ -131,16 +132,24 @@ def read_dims(value: Value) -> Shape:
     return tuple(x if isinstance(x, Dim) else int(x) for x in value.data.flat)
 
 
+def scalars(value: Value) -> list[Value]:
+    """The elements of a small tensor. Those that a Concat took from a constant are known."""
+    if isinstance(value.op, Concat) and value.rank == 1:
+        return [x for part in value.inputs for x in scalars(part)]
+    return [flatten(value)[i] for i in range(value.size)]
+
+
 def read_sizes(value: Value) -> Shape:
     """Integers that cannot be negative, so that at load new symbols can stand for unknown ones."""
+    whole = value if is_integer(value.dtype) else convert(value, INT64)
     try:
-        return read_dims(value if is_integer(value.dtype) else convert(value, INT64))
+        return read_dims(whole)
     except Undecided:
         if isinstance(value.op, Concat) and value.rank == 1:  # the other parts may be known
             return tuple(size for part in value.node.inputs for size in read_sizes(part))
         if int(value.size) > MAX_FOLDED_SIZE:
             raise
-        return tuple(unknown_size() for _ in range(value.size))
+        return tuple(map(unknown_size, scalars(whole)))
 
 
 def read_size(value: Value) -> Size:
@@ -150,8 +159,13 @@ def read_size(value: Value) -> Size:
     return sizes[0]
 
 
-def unknown_size() -> Dim:
-    """At load, a new symbol. In a call it raises Undecided, so use it only after a read has."""
+def unknown_size(value: Value | None = None) -> Size:
+    """A new symbol: at load, or on bounded sizes if the integer scalar `value` says what it stands for.
+
+    Otherwise it raises Undecided, so use it only after a read has.
+    """
+    if value is not None and (current := guide.get()) is not None:
+        return current.define(value)
     return current_scope().resolver.invent()
 
 

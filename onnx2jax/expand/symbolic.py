@@ -18,6 +18,11 @@ from onnx2jax.reader.schemas import infer_types
 _MAX_SYMBOL = 200  # characters, so that a name alone never reaches the limit on a Dim
 
 
+def size_stem(node_name: str) -> str:
+    """The symbols that a node makes have this name, and from the second on a number after it."""
+    return re.sub(r"\W+", "_", node_name).strip("_")[-40:] + "_size"
+
+
 def describe(name: str, item: Item) -> Declared:
     match item:
         case core.TensorList():
@@ -42,7 +47,7 @@ class SymbolicExpansion(Expansion):
         super().__init__(custom)
         self.unknown: dict[str, Declared] = {}
         self.reads: list[tuple[str, Value]] = []  # which node wanted which value
-        self._symbols: dict[str, int] = {}
+        self.symbols: dict[str, int] = {}  # each name, and how many begin with it
         self._budget = Budget()
 
     def read(self, value: Value, optional: bool) -> Array | None:
@@ -59,19 +64,19 @@ class SymbolicExpansion(Expansion):
         """Nothing is traced at load."""
 
     def invent(self) -> Dim:
-        return self.new_symbol(re.sub(r"\W+", "_", origin.get()).strip("_")[-40:] + "_size")
+        return self.new_symbol(size_stem(origin.get()))
 
     def new_symbol(self, stem: str) -> Dim:
         name = stem
-        while name in self._symbols:
-            self._symbols[stem] += 1
-            name = f"{stem}{self._symbols[stem]}" if stem[-1].isalpha() else f"{stem}_{self._symbols[stem]}"
-        self._symbols[name] = 1
+        while name in self.symbols:
+            self.symbols[stem] += 1
+            name = f"{stem}{self.symbols[stem]}" if stem[-1].isalpha() else f"{stem}_{self.symbols[stem]}"
+        self.symbols[name] = 1
         return core.symbol(name)
 
     def input_shapes(self, inputs: Sequence[Declared]) -> dict[str, core.Shape]:
         """Each unnamed free axis gets a symbol of its own."""
-        self._symbols |= {size: 1 for x in inputs for size in x.shape or () if isinstance(size, str)}
+        self.symbols |= {size: 1 for x in inputs for size in x.shape or () if isinstance(size, str)}
 
         def size_of(name: str, axis: int, size: int | str | None) -> Size:
             if size is None or (isinstance(size, str) and len(size) > _MAX_SYMBOL):

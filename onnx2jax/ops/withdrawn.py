@@ -61,7 +61,7 @@ def crop(x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value
     left, top, right, bottom = border
     height, width = scale or (x.shape[2] - top - bottom, x.shape[3] - left - right)
     for axis, start, size in ((2, top, height), (3, left, width)):
-        if core.at_most(0, size) is False or core.at_most(start + size, x.shape[axis]) is False:
+        if core.exceeds(0, size) or core.exceeds(start + size, x.shape[axis]):
             raise ShapeError(f"cannot crop {x} with border {list(border)} and scale {list(scale)}")
     return core.narrow(core.narrow(x, 2, top, height), 3, left, width)
 

@@ -23,7 +23,7 @@ class Attended:
 
 
 def divide_evenly(what: str, total: Size, heads: Size) -> Size:
-    if core.at_most(heads, 0) or core.differ(total % heads, 0):
+    if core.exceeds(1, heads) or core.differ(total % heads, 0):
         raise ShapeError(f"cannot share {total} {what} evenly among {heads} heads")
     return total // heads
 
@@ -90,9 +90,7 @@ def weigh_values(probabilities: Value, v: Value) -> Value:
 def _grouped_like(bias: Value, shape: Shape, scores: Value) -> Value:
     """A bias that broadcasts to `shape`, with the head axes of `scores` and its other axes still small."""
     sizes = (1,) * (4 - bias.rank) + bias.shape
-    if bias.rank > 4 or any(
-        core.differ(have, 1) and core.differ(have, want) for have, want in zip(sizes, shape, strict=True)
-    ):
+    if bias.rank > 4 or any(core.is_none_of(have, 1, want) for have, want in zip(sizes, shape, strict=True)):
         raise ShapeError(f"the mask or bias is {bias}, but must broadcast to {list(shape)}")
     if sizes[1] == 1:
         return core.reshape(bias, (sizes[0], *(1,) * (scores.rank - 3), *sizes[2:]))

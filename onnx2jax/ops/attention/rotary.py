@@ -21,7 +21,7 @@ def rotate(x: Value, cos: Value, sin: Value, interleaved: int, head_axis: int = 
     core.check_rank("the cosine of each token", cos, 3)
     core.check_shape("the sine of each token", sin, cos.shape)
     leading, size, pairs = x.shape[:3], x.shape[3], cos.shape[2]
-    if core.at_most(2 * pairs, size) is False:
+    if core.exceeds(2 * pairs, size):
         raise ShapeError(f"cannot rotate {2 * pairs} channels of a head that has {size}")
     cos, sin = (core.broadcast_to(core.unsqueeze(t, head_axis), (*leading, pairs)) for t in (cos, sin))
     second, step = (1, 2) if interleaved else (pairs, 1)

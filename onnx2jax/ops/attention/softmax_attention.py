@@ -38,7 +38,7 @@ def _mask_as_bias(mask: Value, keys: Size) -> Value:
     bias = restrict(None, mask) if mask.dtype == dtypes.BOOL else core.widen(mask)
     if not mask.rank:
         return bias
-    if core.at_most(mask.shape[-1], keys) is False:
+    if core.exceeds(mask.shape[-1], keys):
         raise ShapeError(f"attn_mask is {mask}, but there are only {keys} keys")
     return fit_axis(bias, -1, keys, -inf)
 

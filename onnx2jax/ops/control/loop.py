@@ -79,8 +79,11 @@ def loop(
     this = _Loop(body, limit, begin, state, [i for i in used_outputs if i >= len(state)])
     try:
         results = _compiled(this)
-    except SPECULATION_ERRORS:
-        results = _unrolled(this) if core.current_scope().resolver.can_read else _placeholders(this)
+    except SPECULATION_ERRORS as error:
+        if core.guide.get() is not None and not isinstance(this.bound, int):
+            raise Undecided(f"it must be unrolled, since {error}") from None
+        can_unroll = core.current_scope().resolver.can_read or core.guide.get() is not None
+        results = _unrolled(this) if can_unroll else _placeholders(this)
     placed = dict(zip([*range(len(state)), *this.wanted], results, strict=True))
     return [placed.get(i) for i in range(output_count)]
 
@@ -215,7 +218,9 @@ def _iterate(loop: _Loop, body: _Traced) -> tuple[Sequence[Value], Sequence[Valu
     if not exits_early and loop.limit is not None and (bound is not None or body.slices):
         results = scan(core.read_size(core.maximum(loop.limit, 0)), step)
     elif body.slices and (is_counted or not can_mask):  # count the trips, then take them and keep the slices
-        results = scan(core.read_size(_while(loop, deciding)[0]), step)
+        trips = core.read_size(_while(loop, deciding)[0])
+        core.require(0 if bound is None else bound - trips)
+        results = scan(trips, step)
     elif bound is not None and can_mask:
         idle = [body.going, body.index, *body.carried, *(core.full(y.shape, 0, y.dtype) for y in body.slices)]
         results = scan(bound, core.join_branches(body.going, step, idle, body.start))

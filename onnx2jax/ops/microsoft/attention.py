@@ -52,7 +52,7 @@ def _extend_cache(
 def _unpadded_range(index: Value, batch: Size, keys: Size) -> Value:
     """`index` holds each entry's end. Starts follow only if it has 2 * batch elements."""
     count = index.shape[0]
-    if all(core.differ(count, size) for size in (batch, 2 * batch, 3 * batch + 2)):
+    if core.is_none_of(count, batch, 2 * batch, 3 * batch + 2):
         raise ShapeError(f"the mask is {index}, but needs {batch}, {2 * batch} or {3 * batch + 2} elements")
     both = fit_axis(index, 0, 2 * batch)
     ends, starts = (core.along(x, 0, 4) for x in core.split(both, (batch, batch), 0))

@@ -28,7 +28,7 @@ def _embeddings(
     core.check_rank("input_ids", input_ids, 2)
     check_together(segment_ids=segment_ids, segment_embedding=segments)
     if position_ids is None:
-        if core.at_most(length := input_ids.shape[1], places.shape[0]) is False:
+        if core.exceeds(length := input_ids.shape[1], places.shape[0]):
             raise ShapeError(f"{length} tokens are too many for the position_embedding {places}")
         position_ids = core.iota(length)
     return (

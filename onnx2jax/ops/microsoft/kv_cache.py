@@ -43,7 +43,9 @@ def present_length(total: Value, step: Step, past: Size, new: Size, bias: Value 
             return int(length.item())
         longest = core.try_read(core.maximum(core.reduce_max(step.after), past))
     except Undecided:
-        return core.unknown_size()
+        size = core.unknown_size(core.reshape(core.maximum(total, past), ()))
+        core.require(past + new - size)
+        return size
     if longest is not None:
         return core.min_size(core.max_size(int(longest.item()), new), past + new)
     widths = [*_counted_widths(total), *(() if bias is None else bias.shape[-1:])]
@@ -72,7 +74,7 @@ def _write(buffer: Value, new: Value, start: Value, written: Operand) -> Value:
 
 def full_cache(past: Value, new: Value, step: Step, length: Size) -> Cache:
     """Every token so far. An entry that claims tokens the cache cannot hold gives NaN."""
-    if core.at_most(new.shape[2], length) is False:
+    if core.exceeds(new.shape[2], length):
         raise ShapeError(f"total_sequence_length must count the {new.shape[2]} new tokens")
     fits = (step.before <= past.shape[2]) & (step.after <= length)
     if past.shape[2] == 0 and length == new.shape[2]:
@@ -93,7 +95,7 @@ def presumed_buffer(past: Value, new: Value, step: Step) -> Cache:
 def sliding_cache(past: Value, new: Value, step: Step, window: int) -> Cache:
     """The latest tokens. Whenever the buffer is full, it drops all but the last `window - 1`."""
     capacity = past.shape[2]
-    if core.at_most(window, capacity) is False:
+    if core.exceeds(window, capacity):
         raise ShapeError(f"a window of {window} tokens does not fit in the cache {past}")
     dropped = capacity - window + 1
     old_first, first = (

@@ -39,7 +39,7 @@ class Votes:
 def tally(x: Value, forest: Forest, votes: Votes, targets: int, aggregate: str) -> Value:
     """[rows, targets]. A target that no leaf votes for scores 0."""
     core.check_choice("aggregate_function", aggregate, AGGREGATES)
-    if core.at_most(x.shape[1], int(forest.features.max(initial=-1))):
+    if core.exceeds(int(forest.features.max(initial=-1)) + 1, x.shape[1]):
         raise ShapeError(f"a tree tests feature {forest.features.max()}, but the input is {x}")
     # For each row and tree there is a set of members to compare with, and later the votes of a leaf.
     per_tree = max(forest.members.shape[1], 1 if _is_scattered(votes, targets) else targets)

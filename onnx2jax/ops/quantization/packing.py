@@ -83,7 +83,7 @@ def unpack(
         raise ShapeError(f"the words are {x}, but must be uint8 or uint32")
     word, rows = dtypes.bit_width(x.dtype), core.moveaxis(x, axis, -1)
     words = grouping.words(count, word)
-    if core.at_most(0, count) is False or core.differ(rows.shape[-1], words):
+    if core.exceeds(0, count) or core.differ(rows.shape[-1], words):
         raise ShapeError(f"axis {axis} of {x} does not hold {count} codes, which take {words} words")
     if grouping.is_binary:
         return core.moveaxis(regroup_bits(rows, word, grouping.width // grouping.size, count), -1, axis)

@@ -137,7 +137,7 @@ def centered(x: Value, zero_point: Value | None) -> Value:
 
 def spread(name: str, parameter: Value, x: Value, axis: int, block_size: Size = 0) -> Value:
     """A scale or zero point, with an entry for each element of `x`."""
-    if core.at_most(0, block_size) is False:
+    if core.exceeds(0, block_size):
         raise InvalidModelError(f"block_size is {block_size}, but cannot be negative")
     if parameter.shape in ((), (1,)) or (x.rank <= 1 and axis == 1):  # a vector lacks the default axis
         return core.broadcast_to(scalar(name, parameter), x.shape)

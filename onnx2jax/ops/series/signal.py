@@ -18,13 +18,13 @@ _SHORT_FRAME = 32
 
 
 def _check_positive(name: str, size: Size) -> None:
-    if core.at_most(size, 0):
+    if core.exceeds(1, size):
         raise ShapeError(f"{name} is {size}, but must be positive")
 
 
 def _check_parts(x: Value, *counts: int) -> None:
     core.check_kind("a Fourier transform", x.type, "f")
-    if x.rank < 2 or all(core.differ(x.shape[-1], count) for count in counts):
+    if x.rank < 2 or core.is_none_of(x.shape[-1], *counts):
         choices = " or ".join(map(str, counts))
         raise ShapeError(f"the signal is {x}, but needs an axis of samples, and a last one of size {choices}")
 
@@ -106,7 +106,7 @@ def stft(
     length = default if frame_length is None else frame_length
     _check_positive("frame_step", frame_step)
     _check_positive("the frame's length", length)
-    if core.at_most(length, x.shape[1]) is False:
+    if core.exceeds(length, x.shape[1]):
         raise ShapeError(f"a frame of {length} samples does not fit in the signal {x}")
     starts = core.iota((x.shape[1] - length) // frame_step + 1) * frame_step
     frames = core.gather(core.widen(x), [starts[:, None] + core.iota(length)], 1, in_range=True)

@@ -8,7 +8,7 @@ from onnx2jax.ops.registry import operator
 def check_element_indices(x: Value, indices: Value, axis: int) -> None:
     """Indices of single elements have the rank of the data, and exceed it on no axis but their own."""
     sizes = core.without(zip(indices.shape, x.shape, strict=False), [axis])
-    if indices.rank != x.rank or any(core.at_most(used, whole) is False for used, whole in sizes):
+    if indices.rank != x.rank or any(core.exceeds(used, whole) for used, whole in sizes):
         raise ShapeError(f"the indices {indices} do not fit {x}, apart from axis {axis}")
 
 

@@ -74,7 +74,7 @@ def pad(
 ) -> Value:
     axes = core.normalize_axes(axes, x.rank)
     try:
-        amounts = core.read_dims(pads)
+        amounts = core.read_dims(pads) if core.guide.get() is None else core.read_sizes(pads)
     except Undecided:  # the rank and the other axes are still known
         amounts = (*[0] * len(axes), *(core.unknown_size() - x.shape[axis] for axis in axes))
         mode = "constant"

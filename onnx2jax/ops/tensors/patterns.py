@@ -57,10 +57,25 @@ def _float_count(*operands: Value) -> Size:
     try:
         start, limit, delta = (float(core.read(x)) for x in operands)
     except Undecided:
-        return core.unknown_size()
+        return core.unknown_size() if core.guide.get() is None else _count_in_program(*operands)
     if delta == 0 or not math.isfinite((limit - start) / delta):
         raise ShapeError(f"the range from {start} to {limit} by {delta} has no end")
     return max(math.ceil((limit - start) / delta), 0)
+
+
+def _count_in_program(*operands: Value) -> Size:
+    """On bounded sizes there may be only float32, so it is claimed that rounding cannot change the count."""
+    start, limit, delta = (core.convert(core.rounded(x), dtypes.FLOAT32) for x in operands)
+    steps, ends = core.divide_exactly(limit - start, delta), core.stack([start, limit, delta])
+    is_exact = _are_whole(ends) | _are_whole(ends * 1024)  # as halves and quarters then are
+    slack = (abs(start) + abs(limit)) / abs(delta) * 2**-21
+    core.assume((is_exact & core.not_equal(delta, 0)) | (abs(steps - core.unary("round", steps)) > slack))
+    return core.unknown_size(core.convert(core.maximum(core.ceil(steps), 0), dtypes.INT64))
+
+
+def _are_whole(x: Value) -> Value:
+    """And so small that float32 cannot round a quotient of their differences to a whole number."""
+    return core.reduce_min(core.equal(core.floor(x), x) & (abs(x) < 2**22))
 
 
 def _as_integer(x: Value) -> Value | None:

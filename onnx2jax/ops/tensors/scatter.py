@@ -63,7 +63,7 @@ def tensor_scatter(
     axis = core.normalize_axis(axis, cache.rank)
     if axis == 0:
         raise InvalidModelError("axis cannot be 0, which is the batch axis")
-    if update.rank != cache.rank or core.at_most(update.shape[axis], cache.shape[axis]) is False:
+    if update.rank != cache.rank or core.exceeds(update.shape[axis], cache.shape[axis]):
         raise ShapeError(f"the update {update} does not fit into the cache {cache} along axis {axis}")
     if write_indices is None:
         write_indices = core.full(cache.shape[:1], 0, dtypes.INT64)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
-from onnx2jax.ops.registry import Count, Int, Ints, Sizes, operator
+from onnx2jax.ops.registry import Count, Int, Ints, Sizes, Static, operator
 
 
 @operator("Shape")
@@ -18,18 +18,44 @@ def size_of(x: Value) -> Value:
 
 
 @operator("Reshape", since=5)
-def reshape(x: Value, shape: Sizes, *, allowzero: int = 0) -> Value:
-    """A symbolic entry stands for itself: only a literal 0 copies a size, and a literal -1 infers one."""
-    if allowzero:
-        return core.reshape(x, shape)
-    if 0 in shape[x.rank :]:
-        raise ShapeError(f"cannot reshape {x} to {list(shape)}: a 0 copies an axis that does not exist")
-    return core.reshape(x, [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)])
+def reshape(x: Value, shape: Static, *, allowzero: int = 0) -> Value:
+    if (guide := core.guide.get()) is not None and shape.data is None:
+        return _reshape(x, _computed_shape(x, shape, bool(allowzero), guide), bool(allowzero))
+    return _reshape(x, core.read_sizes(shape), bool(allowzero))
 
 
 @operator("Reshape", since=1)
 def reshape_1(x: Value, *, shape: Sequence[int] = ()) -> Value:
-    return reshape(x, shape)
+    return _reshape(x, shape, allow_zero=False)
+
+
+def _reshape(x: Value, shape: Sequence[Size], allow_zero: bool) -> Value:
+    """A symbolic entry stands for itself: only a literal 0 copies a size, and a literal -1 infers one."""
+    if allow_zero:
+        return core.reshape(x, shape)
+    if 0 in shape[x.rank :]:
+        raise ShapeError(f"cannot reshape {x} to {list(shape)}: a 0 copies an axis that does not exist")
+    for axis, size in enumerate(shape):
+        if isinstance(size, core.Dim):
+            core.require(size - (core.min_size(x.shape[axis], 1) if axis < x.rank else 1))
+    return core.reshape(x, [x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)])
+
+
+def _computed_shape(x: Value, shape: Value, allow_zero: bool, guide: core.Guide) -> list[Size]:
+    """On bounded sizes, the program itself resolves a 0 or a -1 among the entries that it computes.
+
+    That is left out where the entry is a size that the graph has already, which must keep its symbol.
+    """
+    entries = core.scalars(shape)
+    unknown = [i for i, n in enumerate(entries) if n.data is None and not guide.is_defined(n)]
+    for i, n in enumerate(entries[: 0 if allow_zero else x.rank]):
+        if i in unknown or core.element(n) == 0:
+            entries[i] = core.where(core.equal(n, 0), x.shape[i], n)
+    if unknown and -1 not in map(core.element, entries):
+        rest = core.maximum(abs(core.reduce_prod(core.stack(entries))), 1)
+        for i in unknown:
+            entries[i] = core.where(core.equal(entries[i], -1), x.size / rest, entries[i])
+    return list(map(core.read_size, entries))
 
 
 @operator("Flatten")
@@ -85,7 +111,7 @@ def split_parts(
         sizes = [*[part] * (num_outputs - 1), whole - part * (num_outputs - 1)]
     elif not sizes:
         sizes = [whole // output_count] * output_count
-    if len(sizes) != output_count or any(core.at_most(size, -1) for size in sizes):
+    if len(sizes) != output_count or any(core.exceeds(0, size) for size in sizes):
         raise ShapeError(f"cannot split axis {axis} of {x} into {output_count} parts of sizes {list(sizes)}")
     return core.split(x, sizes, axis)
 

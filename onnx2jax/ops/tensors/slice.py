@@ -44,8 +44,6 @@ def slice_1(
 def _clamped(index: Size, whole: Size, low: Size, high: Size) -> Size:
     if isinstance(whole, Dim) and isinstance(index, int) and abs(index) >= _FAR:
         return high if index > 0 else core.min_size(low, high)
-    if isinstance(index, Dim) and core.at_most(index, 0) and core.at_most(0, index) is None:
-        raise Undecided(f"{index} may be 0, which is the start, or less, which counts from the end")
     return core.min_size(core.max_size(index + whole if index < 0 else index, low), high)
 
 
@@ -79,15 +77,24 @@ def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> 
     start, end = core.clip(start, 0, last), core.clip(end, 0 if step > 0 else -1, last)
     distance = end - start if step > 0 else start - end
     length = core.where(distance > 0, (distance - 1) / stride + 1, 0)
-    size = None if expected is None else core.min_size(expected, core.ceil_div(whole, stride))
-    if size is not None and not core.current_scope().resolver.can_read:
-        raise Undecided("the window may leave the axis")
-    if size is None or not core.assume(core.equal(length, size)):
-        size = int(core.read(length))
+    size = _length(length, expected, core.ceil_div(whole, stride))
     if step == 1 and x.dtype != dtypes.STRING:  # the host can only gather
         return core.dynamic_slice(x, axis, start, size)
     positions = start + core.iota(size) * (stride if step > 0 else -stride)
     return core.gather(x, [core.clip(positions, 0, whole - 1)], axis)
+
+
+def _length(length: Value, expected: Size | None, most: Size) -> Size:
+    """On bounded sizes it is a symbol, except in a loop or a branch, where the expected one is assumed."""
+    scope, is_bounded = core.current_scope(), core.guide.get() is not None
+    size = None if expected is None else core.min_size(expected, most)
+    if is_bounded and (size is None or scope.claims is None):
+        found = core.read_size(length)
+        core.require((most if size is None else size) - found)
+        return found
+    if size is not None and not (scope.resolver.can_read or is_bounded):
+        raise Undecided("the window may leave the axis")
+    return size if size is not None and core.assume(core.equal(length, size)) else int(core.read(length))
 
 
 def _is_inside(start: Size, length: Size, whole: Size) -> bool:

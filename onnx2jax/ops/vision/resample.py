@@ -74,7 +74,7 @@ class Stretch:
 
 
 def known(scalar: Value) -> float | None:
-    return None if scalar.data is None else float(scalar.data)
+    return None if scalar.data is None or core.holds_dims(scalar) else float(scalar.data)
 
 
 def _rounded(coordinate: Value, rounding: str) -> Value:
@@ -106,6 +106,10 @@ def _repeat_count(stretch: Stretch, rounding: str) -> int | None:
 
 
 def pick_nearest(x: Value, stretch: Stretch, rounding: str) -> Value:
+    """Besides ROUNDINGS there is "by_scale", which rounds up on an axis that shrinks, and otherwise down."""
+    if rounding == "by_scale":
+        at = stretch.coordinates()
+        return _take(x, stretch, core.where(stretch.scale < 1, core.ceil(at), core.floor(at)))
     count = _repeat_count(stretch, rounding)
     if count is None:
         return _take(x, stretch, _rounded(stretch.coordinates(), rounding))

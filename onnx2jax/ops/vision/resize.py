@@ -40,7 +40,15 @@ def _scaled_size(size: Size, scale: float) -> Size:
         raise ShapeError(f"a scale is {scale}, but must be positive and finite")
     if (fraction := _as_fraction(scale)) is not None:
         return size * fraction.numerator // fraction.denominator
-    return core.unknown_size() if isinstance(size, core.Dim) else int(np.float32(size) * np.float32(scale))
+    if isinstance(size, core.Dim):
+        return _scaled_in_program(size, core.constant(scale, dtypes.FLOAT32))
+    return int(np.float32(size) * np.float32(scale))
+
+
+def _scaled_in_program(size: Size, scale: Value) -> Size:
+    """As a new symbol. On bounded sizes, a scale that is not positive fails its guard."""
+    length = core.where(scale > 0, core.convert(scale, dtypes.FLOAT32) * size, -1)
+    return core.unknown_size(core.convert(length, dtypes.INT64))
 
 
 def _from_scales(
@@ -53,7 +61,13 @@ def _from_scales(
         scales = core.constant(core.read(scales))
         factors = core.read(scales if shown is None else scales * core.convert(shown, scales.dtype))
     except Undecided:
-        return [core.unknown_size() for _ in shape], core.unstack(scales)
+        each = core.scalars(scales if shown is None else scales * core.convert(shown, scales.dtype))
+        return [
+            _scaled_in_program(size, x)
+            if x.data is None or core.holds_dims(x)
+            else _scaled_size(size, float(x.data))
+            for size, x in zip(shape, each, strict=True)
+        ], core.scalars(scales)
     return list(map(_scaled_size, shape, factors.tolist())), core.unstack(scales)
 
 
@@ -190,8 +204,10 @@ def resize_10(x: Value, scales: Static, *, mode: str = "nearest") -> Value:
         return resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric")
     stretches = _stretches(x, None, scales, None, range(x.rank), "asymmetric", "stretch", dtypes.FLOAT32)
     for stretch in _without_copies(stretches):
-        shrinks = (resample.known(stretch.scale) or 1) < 1
-        x = resample.pick_nearest(x, stretch, "ceil" if shrinks else "floor")
+        scale = resample.known(stretch.scale)
+        x = resample.pick_nearest(
+            x, stretch, "by_scale" if scale is None else "ceil" if scale < 1 else "floor"
+        )
     return x
 
 

@@ -78,7 +78,17 @@ def _reduction(x: Value, name: Formula) -> tuple[Value, tuple[int, ...]] | None:
     match x:
         case Value(core.Reduce(kind, axes), (y,)) if kind == name:
             return y, axes
-        case Value(core.Binary("div"), (total, count)) if name == "mean":
-            if (found := _reduction(total, "sum")) and (known := _bare(count).data) is not None:
-                return found if known.tolist() == core.product(found[0].shape[i] for i in found[1]) else None
+        case Value(core.Binary("div" | "mul" as kind), (total, factor)) if name == "mean":
+            if (
+                (found := _reduction(total, "sum"))
+                and (known := _bare(factor).data) is not None
+                and known.size == 1
+            ):
+                count, number = core.product(found[0].shape[i] for i in found[1]), known.item()
+                is_reciprocal = (
+                    isinstance(count, int)
+                    and isinstance(number, float)
+                    and isclose(number * count, 1, rel_tol=1e-6)
+                )
+                return found if (number == count if kind == "div" else is_reciprocal) else None
     return None

@@ -1,0 +1,141 @@
+"""The expansion on bounded sizes: one symbolic graph for many calls, with the guards under which it is right.
+
+Nothing is read. A size that depends on data becomes a symbol, defined by the value that holds it.
+"""
+
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+
+from onnx2jax import core
+from onnx2jax.core import Dim, Item, Size, Undecided, Value
+from onnx2jax.core.dim import limits_from
+from onnx2jax.core.dtypes import INT64, Array
+from onnx2jax.core.graph import origin
+from onnx2jax.expand.nodes import Operators, naming
+from onnx2jax.expand.symbolic import SymbolicExpansion
+from onnx2jax.expand.walk import Expansion
+from onnx2jax.padding import TYPICAL, Bounds, Definition, KnownSizes, symbols_of
+from onnx2jax.reader import OnnxNode
+
+_LONG = 400  # characters
+
+
+class BoundedExpansion(SymbolicExpansion):
+    """Its own Resolver and Guide. `hints` has a typical value for each symbol of the inputs.
+
+    New symbols are named as at load, so that `bounds=` can name them.
+    """
+
+    def __init__(self, custom: Operators, hints: Mapping[str, int]) -> None:
+        super().__init__(custom)
+        self.definitions: dict[str, Definition] = {}
+        self.guards: dict[
+            Dim, Value
+        ] = {}  # each size that must not be negative, and the claim that it is not
+        self.choices: list[Value] = []  # the other claims that sizes alone decide
+        self.claims: list[Value] = []  # and those that data decides
+        self._hints = hints
+        self.symbols |= dict.fromkeys(hints, 1)
+        self._defined: dict[Size, str] = {}  # by what they stand for
+        self._scopes: dict[str, object] = {}  # the claims of the loop or branch in which each was defined
+
+    @contextmanager
+    def guiding(self, key: Value) -> Iterator[None]:
+        token = core.guide.set(self)
+        try:
+            with core.within(core.Scope(self, key)):
+                yield
+        finally:
+            core.guide.reset(token)
+
+    def expand_node(self, node: OnnxNode, items: ChainMap[str, Item]) -> None:
+        Expansion.expand_node(self, node, items)
+        for name in node.outputs:
+            if isinstance(y := items.get(name), Value) and any(len(str(n)) > _LONG for n in y.shape):
+                with naming(node):
+                    items[name] = core.reshape(y, list(map(self._abbreviated, y.shape)))
+
+    def _abbreviated(self, size: Size) -> Size:
+        """A long expression gets a symbol, since later layers would build on it until it is too large."""
+        if len(str(size)) <= _LONG:
+            return size
+        if size in self._defined:
+            return core.symbol(self._defined[size])
+        return self._new_size(core.constant(size), size, str(self.new_symbol("size")))
+
+    def used(self, node: OnnxNode) -> Collection[str]:
+        return Expansion.used(self, node)
+
+    def read(self, value: Value, optional: bool) -> Array | None:
+        raise Undecided("it needs a value that changes from call to call, and that is not just a size")
+
+    def invent(self) -> Dim:
+        raise Undecided("the shape of its result cannot be told from its operands' sizes")
+
+    def rely_on(self, claim: Value) -> None:
+        self.claims.append(claim)
+
+    def require(self, margin: Dim) -> None:
+        """In a branch, or on a size from inside a loop, it is a claim of that body."""
+        if margin in self.guards:
+            return
+        scope, order = core.current_scope(), list(self.definitions)
+        for name, limit in limits_from(margin).items():
+            later = order[order.index(name) :] if name in self._scopes else None
+            if later and self._scopes[name] is scope.claims and symbols_of(limit).isdisjoint(later):
+                self.definitions[name].limits.append(limit)
+        claim = core.constant(margin) >= 0
+        if scope.branch_start is None and all(self._scopes.get(name) is None for name in margin.symbols):
+            self.guards[margin] = claim
+        else:
+            core.assume(claim)
+
+    def hint(self, size: Dim) -> int:
+        return self._typical().size(size)
+
+    def _typical(self) -> KnownSizes:
+        return KnownSizes(self._hints, self.definitions, Bounds(self._hints, self.definitions, TYPICAL).of)
+
+    def choose(self, condition: Value) -> bool | None:
+        try:
+            answer = bool(self._typical().compute(condition))
+        except Undecided:
+            return None
+        claim = condition if answer else ~condition
+        if core.current_scope().branch_start is None:
+            self.choices.append(claim)
+        else:
+            core.assume(claim)
+        return answer
+
+    def define(self, value: Value) -> Size:
+        meaning = core.element(value)
+        if core.is_size(meaning):
+            return meaning
+        name = str(super().invent())
+        if meaning in self._defined:
+            self.definitions[self._defined[meaning]].names.append(name)
+            return core.symbol(self._defined[meaning])
+        return self._new_size(value, meaning, name)
+
+    def _new_size(self, value: Value, meaning: Size, name: str) -> Dim:
+        claims = core.current_scope().claims
+        self.definitions[name] = definition = Definition(value, origin.get(), [name])
+        self._scopes[name], whole = claims, core.convert(value, INT64)
+        fits = (whole >= 0) & (whole <= self.bound_of(core.symbol(name)))
+        if claims is None:
+            definition.fits, self._defined[meaning] = fits, name
+        else:
+            claims.append(fits)
+        return core.symbol(name)
+
+    def is_defined(self, value: Value) -> bool:
+        return core.is_size(meaning := core.element(value)) or meaning in self._defined
+
+    def bound_of(self, size: Size) -> Size:
+        if isinstance(size, int):
+            return size
+        name = f"bound({size})"
+        self.definitions.setdefault(name, Definition(None, origin.get(), [], [size]))
+        return core.symbol(name)

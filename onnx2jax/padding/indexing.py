@@ -1,0 +1,83 @@
+"""Padding rules for the ops whose positions are computed at run time."""
+
+from collections.abc import Sequence
+
+from onnx2jax import core
+from onnx2jax.core import Node, Shape, Size, Value
+from onnx2jax.core.dtypes import INT64
+from onnx2jax.padding.padder import Padder, Part, Results, fitted, fitted_axis, rule, window
+
+
+def _aligned(p: Padder, op: core.Gather | core.Scatter, x: Value, indices: Sequence[Part]) -> list[Part]:
+    """The indices at one stored shape, whose batch axes are those of `x`."""
+    shape: Shape = indices[0].shape
+    stored = (*x.shape[: op.batch], *p.bounds.stored(shape[op.batch :]))
+    return [Part(fitted(index.data, stored), shape) for index in indices]
+
+
+def _within(p: Padder, index: Value, size: Size) -> Value:
+    """An index into the padding is out of range, as -1 is."""
+    if not p.bounds.varies(size):
+        return index
+    index = core.convert(index, INT64)
+    return core.where(index < p.size(size), index, -1)
+
+
+def _one_type(indices: list[Value]) -> list[Value]:
+    return [core.convert(x, INT64) for x in indices] if len({x.dtype for x in indices}) > 1 else indices
+
+
+@rule.register
+def _gather(op: core.Gather, p: Padder, node: Node, x: Part, *indices: Part) -> Results:
+    aligned = _aligned(p, op, x.data, indices)
+    if op.in_range:
+        return core.apply(op, x.data, *(index.data for index in aligned))
+    for old, index, size in zip(node.inputs[1:], aligned, x.shape[op.axis :], strict=False):
+        if (
+            p.checks is not None and not old.node.varies
+        ):  # on exact sizes it is known, and a wrong one is an error
+            wide = core.convert(index.data, INT64)
+            inside = Part((wide >= 0) & (wide < p.size(size)), index.shape)
+            p.checks.append(core.reduce_min(p.filled(inside, None, True)))
+    checked = [_within(p, index.data, size) for index, size in zip(aligned, x.shape[op.axis :], strict=False)]
+    return core.apply(op, x.data, *_one_type(checked))
+
+
+@rule.register
+def _scatter(op: core.Scatter, p: Padder, node: Node, x: Part, updates: Part, *indices: Part) -> Results:
+    """An update from the padding is dropped. One into the padding does no harm."""
+    first, *others = _aligned(p, op, x.data, indices)
+    is_real = p.mask(first)
+    leading = first.data if is_real is None else core.where(is_real, core.convert(first.data, INT64), -1)
+    places = _one_type([leading, *(index.data for index in others)])
+    shape = core.Gather(op.axis, op.batch).infer(x.data.type, *(index.type for index in places)).shape
+    return core.apply(op, x.data, fitted(updates.data, shape), *places)
+
+
+def _clamped(p: Padder, start: Value, whole: Size, length: Size) -> tuple[Value, int]:
+    """The start of a run that fits in the real part, and the greatest that it can be."""
+    last = core.maximum(core.minimum(core.convert(start, INT64), p.size(whole - length)), 0)
+    return last, p.bounds.stored((whole - length,))[0]
+
+
+@rule.register
+def _dynamic_slice(op: core.DynamicSlice, p: Padder, node: Node, x: Part, start: Part) -> Results:
+    first, most = _clamped(p, start.data, x.shape[op.axis], op.size)
+    return window(x.data, op.axis, first, (0, most), p.bounds.stored((op.size,))[0])
+
+
+@rule.register
+def _dynamic_update(
+    op: core.DynamicUpdate, p: Padder, node: Node, x: Part, update: Part, start: Part
+) -> Results:
+    axis, whole, length = op.axis, int(x.data.shape[op.axis]), update.shape[op.axis]
+    first, most = _clamped(p, start.data, x.shape[axis], length)
+    run = fitted(update.data, core.replaced(x.data.shape, axis, update.data.shape[axis]))
+    if not p.bounds.varies(length):
+        return core.dynamic_update(
+            fitted_axis(x.data, axis, max(whole, int(run.shape[axis]))), axis, first, run
+        )
+    offsets = core.along(core.iota(whole) - first, axis, run.rank)
+    return core.where(
+        (offsets >= 0) & (offsets < p.size(length)), window(run, axis, -first, (-most, 0), whole), x.data
+    )

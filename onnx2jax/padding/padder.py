@@ -1,0 +1,248 @@
+"""The pass itself: it walks the symbolic graph, and calls each op's rule with the tools that rules share."""
+
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import reduce, singledispatch
+from typing import NamedTuple, TypeAlias
+
+from onnx2jax import core
+from onnx2jax.core import Graph, Node, Op, Shape, Size, TensorType, Undecided, Value, dtypes
+from onnx2jax.core.dim import interpret
+from onnx2jax.core.dtypes import BOOL, INT64
+from onnx2jax.core.graph import origin
+from onnx2jax.padding.bounds import Bounds
+from onnx2jax.padding.symbols import symbols_in
+
+Results: TypeAlias = Value | Sequence[Value]
+
+
+class Part(NamedTuple):
+    """A stored tensor, and the shape of its real part."""
+
+    data: Value
+    shape: Shape
+
+
+class _Unbound(Undecided):
+    """A value is needed outside the loop that it belongs to."""
+
+
+@singledispatch
+def rule(op: Op, p: "Padder", node: Node, *operands: Part) -> Results:
+    """The stored results of `node`. They are then cropped or extended to their bounds."""
+    raise Undecided(f"{type(op).__name__} has no form for a size that changes")
+
+
+def fitted(x: Value, shape: Sequence[Size]) -> Value:
+    """Cropped at the end of each axis, or extended with zeros."""
+    if (kept := tuple(map(core.min_size, x.shape, shape))) != x.shape:
+        x = core.apply(core.Slice((0,) * x.rank, kept, (1,) * x.rank), x)
+    return core.pad(x, [(0, want - have) for have, want in zip(kept, shape, strict=True)])
+
+
+def fitted_axis(x: Value, axis: int, size: Size) -> Value:
+    return fitted(x, core.replaced(x.shape, axis, size))
+
+
+@dataclass(frozen=True)
+class Padder:
+    """The state of the pass in one graph or body.
+
+    A padded position gets a gradient of 0, and 0 times an infinite derivative is NaN. So `for_gradients`,
+    each op that can mix positions has the padding of its operands and results zeroed, which drops those.
+    """
+
+    bounds: Bounds
+    for_gradients: bool
+    has_float64: bool  # at run time
+    values: ChainMap[Value, Value]  # the stored tensor for each symbolic one
+    memo: ChainMap[Hashable, Value] = field(default_factory=ChainMap)  # sizes, masks and filled tensors
+    active: Value | None = None  # False in the steps of a loop that lie in its padding
+    checks: list[Value] | None = None  # more conditions for a valid result; None in a body
+
+    def inside(self, given: Mapping[Value, Value], active: Value | None = None) -> "Padder":
+        """For a body, whose values must not leak out of it."""
+        if self.active is not None:
+            active = self.active if active is None else active & self.active
+        values, memo = self.values.new_child(dict(given)), self.memo.new_child()
+        return replace(self, values=values, memo=memo, active=active, checks=None)
+
+    def run(self, nodes: Iterable[Node]) -> None:
+        """Work on a size from inside a loop seems to lie outside it. That is left for the body to do."""
+        for node in nodes:
+            if node.outputs[0] not in self.values.maps[0]:
+                with suppress(_Unbound):
+                    self._visit(node)
+
+    def part(self, x: Value) -> Part:
+        if x not in self.values:
+            self.run(core.ancestors([x], self.values))
+        if x not in self.values:
+            raise _Unbound(f'node "{x.node.origin}": a size changes from one trip of a loop to the next')
+        return Part(self.values[x], x.shape)
+
+    def _visit(self, node: Node) -> None:
+        op, own = node.op, _own_operands(node)
+        if isinstance(op, core.Parameter) or not all(x in self.values for x in own):
+            raise _Unbound
+        if core.runs_on_host(node):
+            raise Undecided(f'node "{node.origin}" works on strings, maps or images, which cannot be padded')
+        parts, token = [Part(self.values[x], x.shape) for x in own], origin.set(node.origin)
+        mixes = self.for_gradients and not isinstance(op, core.Elementwise | core.Transpose | core.Barrier)
+        try:
+            results = self._apply(node, [self.cleaned(x) for x in parts] if mixes else parts)
+            for y, result in zip(
+                node.outputs, [results] if isinstance(results, Value) else results, strict=True
+            ):
+                stored = Part(self.fit(result, y.shape), y.shape)
+                self.values[y] = (self.cleaned(stored) if mixes else stored).data
+        except Undecided as error:
+            raise (
+                error if str(error).startswith("node") else type(error)(f'node "{node.origin}": {error}')
+            ) from None
+        finally:
+            origin.reset(token)
+
+    def _apply(self, node: Node, parts: Sequence[Part]) -> Results:
+        op, operands = node.op, [x.data for x in parts]
+        # On exact sizes this node would have been folded. What follows may round it, so every bit counts.
+        if not node.varies and any(x.node.varies for x in operands) and dtypes.is_float(operands[0].dtype):
+            if op == core.Binary("div"):
+                return core.divide_exactly(*(self.fit(x, node.outputs[0].shape) for x in operands))
+            if operands[0].dtype == dtypes.FLOAT64 and not self.has_float64 and _rounds(node):
+                raise Undecided("it rounds a float64 that is computed from sizes, which needs jax_enable_x64")
+        if symbols_in(node) or (op.bodies and not isinstance(op, core.Composite)):
+            return rule(op, self, node, *parts)
+        return core.apply_many(op, *operands) if operands else node.outputs
+
+    def fit(self, x: Value, shape: Shape) -> Value:
+        return fitted(x, self.bounds.stored(shape))
+
+    def size(self, size: Size) -> Value:
+        """As an int64 scalar."""
+        if not self.bounds.varies(size):
+            return core.constant(self.bounds.range(size)[0], INT64)
+        if size not in self.memo:
+            self.memo[size] = interpret(size, lambda n: core.constant(n, INT64), self._symbol, _ON_VALUES)
+        return self.memo[size]
+
+    def _symbol(self, name: str, low: float) -> Value:
+        """It is kept within its bound, so that a result that is not valid is at least computed safely."""
+        if name not in self.memo:
+            value, bound = self.bounds.definitions[name].value, self.bounds.of(name)
+            if value is None:
+                return core.constant(bound, INT64)
+            self.memo[name] = core.clip(core.convert(self.part(value).data, INT64), 0, bound)
+        return self.memo[name]
+
+    def mask(self, x: Part, axes: Iterable[int] | None = None) -> Value | None:
+        """True where `x` is real on these axes, or on all. None if it has no padding there."""
+        rank, stored = len(x.shape), x.data.shape
+        padded = [
+            i for i in (range(rank) if axes is None else axes) if not self.bounds.same(x.shape[i], stored[i])
+        ]
+        masks = [core.along(core.iota(stored[i]) < self.size(x.shape[i]), i, rank) for i in padded]
+        return reduce(Value.__and__, masks) if masks else None
+
+    def filled(self, x: Part, axes: Iterable[int] | None, fill: Value | float = 0) -> Value:
+        """With `fill` in the padding of these axes, or of all."""
+        is_zero = not isinstance(fill, Value) and fill == 0
+        if (is_zero and ("zeroed", x) in self.memo) or (mask := self.mask(x, axes)) is None:
+            return x.data
+        y = core.where(mask, x.data, fill)
+        if is_zero and axes is None:
+            self.memo["zeroed", Part(y, x.shape)] = y
+        return y
+
+    def cleaned(self, x: Part) -> Part:
+        """Zeroed, if a gradient can reach it. Narrow integers can be the codes of a quantized tensor."""
+        if x.data.dtype in (BOOL, INT64) or (not x.data.inputs and not x.data.node.varies):
+            return x
+        return Part(self.filled(x, None), x.shape)
+
+    def shifted(self, x: Value, axis: int, offset: Size, length: int, fill: Value | float = 0) -> Value:
+        """`length` elements along `axis` from `offset` on, with `fill` beyond the stored ends."""
+        low, high = self.bounds.range(offset)
+        start = self.size(offset) if low < high else None
+        return window(x, axis, start, (low, high), length, fill)
+
+
+def window(
+    x: Value, axis: int, start: Value | None, reach: tuple[int, int], length: int, fill: Value | float = 0
+) -> Value:
+    """As `Padder.shifted`, from a start within `reach`. None stands for the only one there."""
+    low, high = max(reach[0], -length), min(reach[1], int(x.shape[axis]))
+    low, high = min(low, high), max(low, high)
+    before = max(-low, 0)
+    x = core.pad_axis(x, axis, before, max(high + length - int(x.shape[axis]), 0), fill)
+    if start is None:
+        return core.narrow(x, axis, before + min(max(reach[0], low), high), length)
+    return core.dynamic_slice(x, axis, start + before, length)
+
+
+def _floor_divide(a: Value, b: Value) -> Value:
+    b = core.where(core.equal(b, 0), 1, b)
+    rest = core.binary("rem", a, b)
+    return a / b - core.convert(core.not_equal(rest, 0) & core.not_equal(rest < 0, b < 0), a.dtype)
+
+
+_ON_VALUES: Mapping[str, Callable[[Value, Value], Value]] = {
+    "//": _floor_divide,
+    "min": core.minimum,
+    "max": core.maximum,
+    "broadcast": lambda a, b: core.where(core.equal(a, 1), b, a),
+}
+
+
+def _rounds(node: Node) -> bool:
+    if isinstance(node.op, core.Unary):
+        return node.op.name in ("floor", "ceil", "round")
+    return isinstance(node.op, core.Convert) and dtypes.is_integer(node.op.dtype)
+
+
+def _own_operands(node: Node) -> Sequence[Value]:
+    """Without the outer values that a body uses, which it looks up by itself."""
+    match node.op:
+        case core.Scan(carries=carries, scanned=scanned):
+            return node.inputs[: carries + scanned]
+        case core.While() | core.Grad():
+            return node.inputs[: len(node.outputs)]
+        case core.Cond():
+            return node.inputs[:1]
+    return node.inputs
+
+
+def pad_graph(
+    graph: Graph,
+    symbols: Sequence[str],
+    claims: Sequence[Value],
+    bounds: Bounds,
+    *,
+    for_gradients: bool = False,
+    zero_outputs: bool = False,
+    has_float64: bool = False,
+) -> Graph:
+    """The static graph. It has one more input, the real values of `symbols`, and one more output.
+
+    That output says whether the result is valid, for which all the boolean scalars in `claims` must hold.
+    """
+    inputs = [core.parameter(TensorType(x.dtype, bounds.stored(x.shape))) for x in graph.inputs]
+    sizes, checks = core.parameter(TensorType(INT64, (len(symbols),))), list[Value]()
+    p = Padder(
+        bounds,
+        for_gradients,
+        has_float64,
+        ChainMap(dict(zip(graph.inputs, inputs, strict=True))),
+        checks=checks,
+    )
+    p.memo.update((name, core.clip(sizes[i], 0, bounds.of(name))) for i, name in enumerate(symbols))
+    if for_gradients:
+        p.values.update({x: p.cleaned(p.part(x)).data for x in graph.inputs})
+    p.run(core.ancestors([*graph.outputs, *claims], p.values))
+    outputs = [p.filled(p.part(y), None) if zero_outputs else p.part(y).data for y in graph.outputs]
+    holds = [p.part(claim).data for claim in claims]
+    holds = [x for x in (*holds, *checks) if x.data is None or not x.data]
+    valid = core.reduce_min(core.stack(holds)) if holds else core.constant(True)
+    return Graph((*inputs, sizes), (*outputs, valid))

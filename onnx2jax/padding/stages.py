@@ -1,0 +1,186 @@
+"""Cuts a symbolic graph where a direct call does better to read a size than to run at its bound.
+
+That is so if nothing limits the size, or if its limit would mean much work, as NonZero's over an image does.
+The stages after the read then get a bucket for that size, as they do for the inputs' sizes.
+"""
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from onnx2jax import core
+from onnx2jax.core import DynamicShapeError, Graph, Node, Value
+from onnx2jax.core.dtypes import INT64
+from onnx2jax.padding.bounds import TYPICAL, Bounds
+from onnx2jax.padding.symbols import Definitions, symbols_in, symbols_of
+from onnx2jax.padding.work import Work
+
+# Work at a natural bound is cheaper than a stage if it is below this much, or below this share of the whole.
+_SMALL_WORK = 2**22
+_SMALL_SHARE = 1 / 8
+
+
+@dataclass(frozen=True, eq=False)
+class Stage:
+    graph: Graph  # after its tensors, it gives the value of each symbol in `finds`
+    claims: Sequence[Value]
+    symbols: tuple[str, ...]  # those whose values it is given
+    bucketed: tuple[str, ...]  # those whose bounds decide all its other bounds
+    finds: tuple[str, ...]
+    work: Work
+
+
+def split_into_stages(
+    graph: Graph, claims: Sequence[Value], definitions: Definitions, typical: Mapping[str, int]
+) -> list[Stage]:
+    """`typical` has a value for each symbol of the inputs."""
+    nodes = _reached([*graph.outputs, *claims], definitions, (), ())
+    bucketed = _worth_reading(nodes, definitions, typical)
+    levels = _Levels(graph, nodes, definitions, bucketed)
+    wanted = dict.fromkeys(graph.outputs)
+    wanted_sizes = symbols_of(tuple(y.shape for y in graph.outputs))
+    stages: list[Stage] = []
+    for level in range(max(levels.stage.values()), -1, -1):
+        known = {name for name in (*typical, *definitions) if levels.is_known(name, level)}
+        finds = tuple(name for name in definitions if name in wanted_sizes and levels.found_in(name) == level)
+        outputs = [y for y in wanted if levels.stage[y.node] == level]
+        outputs += [
+            core.convert(value, INT64) for name in finds if (value := definitions[name].value) is not None
+        ]
+        own = [claim for claim in claims if levels.stage[claim.node] == level]
+        if not outputs and not own:
+            continue
+        given = levels.finished_before(level)
+        inside = _reached([*outputs, *own], definitions, given, known)
+        inputs = [
+            x
+            for x in (*outputs, *own, *(x for node in inside for x in levels.needs(node, known)))
+            if x in given
+        ]
+        mentioned = symbols_of(tuple(x.type for x in inputs)).union(*map(symbols_in, inside))
+        deciding = _deciding(mentioned, definitions, bucketed)
+        symbols = tuple(sorted(known & (mentioned | deciding)))
+        stage_graph = Graph(tuple(dict.fromkeys(inputs)), tuple(outputs))
+        stages.append(Stage(stage_graph, own, symbols, tuple(sorted(deciding)), finds, Work(inside)))
+        wanted.update((x, None) for x in inputs if x not in graph.inputs)
+        wanted_sizes.update(symbols)
+    return stages[::-1]
+
+
+def _values_of(symbols: Iterable[str], definitions: Definitions, known: Collection[str]) -> list[Value]:
+    values = (
+        definitions[name].value for name in sorted(symbols) if name in definitions and name not in known
+    )
+    return [value for value in values if value is not None]
+
+
+def _reached(
+    outputs: Sequence[Value], definitions: Definitions, given: Collection[Value], known: Collection[str]
+) -> list[Node]:
+    """As `core.ancestors`, with the nodes that compute the symbols which those use."""
+    seen: set[Node] = set()
+    pending = list(outputs)
+    while pending:
+        value = pending.pop()
+        if value.node not in seen and value not in given:
+            seen.add(value.node)
+            pending += [*value.inputs, *_values_of(symbols_in(value.node), definitions, known)]
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def _worth_reading(nodes: Sequence[Node], definitions: Definitions, typical: Mapping[str, int]) -> set[str]:
+    """The symbols to bucket: the inputs', and those to read."""
+    mentions = {node: symbols_in(node) for node in nodes}
+    given = dict(typical)
+    rest = Work(node for node in nodes if mentions[node] <= given.keys()).at(Bounds(given, definitions))
+    for name, definition in definitions.items():
+        if definition.fits is None or definition.value is None:
+            continue
+        try:
+            bound = Bounds(given, definitions).of(name)
+        except DynamicShapeError:
+            given[name] = TYPICAL
+            continue
+        if definition.value.node.varies:
+            work = Work(node for node in nodes if name in mentions[node])
+            if work.at(Bounds(given, definitions, TYPICAL)) > max(_SMALL_WORK, rest * _SMALL_SHARE):
+                given[name] = min(bound, TYPICAL)
+    return set(given)
+
+
+def _deciding(symbols: Iterable[str], definitions: Definitions, bucketed: Collection[str]) -> set[str]:
+    """The bucketed symbols from which the bounds of `symbols` follow."""
+    seen: set[str] = set()
+    pending = list(symbols)
+    while pending:
+        if (name := pending.pop()) not in seen:
+            seen.add(name)
+            if name not in bucketed:
+                value = definitions[name].value
+                nodes = [] if value is None or value.node.varies else core.ancestors([value])
+                pending += symbols_of(tuple(definitions[name].limits)).union(*map(symbols_in, nodes))
+    return {name for name in seen if name in bucketed}
+
+
+class _Levels:
+    """The first stage in which each node can run: after those that find the bucketed symbols it needs."""
+
+    def __init__(
+        self, graph: Graph, nodes: Sequence[Node], definitions: Definitions, bucketed: Collection[str]
+    ) -> None:
+        self._inputs, self._definitions, self._bucketed = graph.inputs, definitions, bucketed
+        self.stage: dict[Node, int] = {}
+        self._found: dict[str, int] = {}
+        self._inner: set[Node] = set()  # in a loop's body
+        for node in nodes:
+            self._place(node)
+
+    def _place(self, node: Node) -> int:
+        if node not in self.stage:
+            if isinstance(node.op, core.Parameter) and node.outputs[0] not in self._inputs:
+                self._inner.add(node)
+            after = [*(self._place(x.node) for x in node.inputs), *map(self._usable_in, symbols_in(node))]
+            self.stage[node] = max(after, default=0)
+            if any(x.node in self._inner for x in node.inputs):
+                self._inner.add(node)
+        return self.stage[node]
+
+    def _usable_in(self, name: str) -> int:
+        return max(self.found_in(name) + (name in self._bucketed), 0)
+
+    def found_in(self, name: str) -> int:
+        """The stage that computes a symbol, or -1 for an input's."""
+        if name not in self._definitions:
+            return -1
+        if name not in self._found:
+            definition = self._definitions[name]
+            nodes = (
+                []
+                if definition.value is None
+                else core.ancestors([definition.value], among=lambda x: x not in self.stage)
+            )
+            for node in nodes:
+                self._place(node)
+            limits = () if name in self._bucketed else symbols_of(tuple(definition.limits))
+            own = 0 if definition.value is None else self.stage[definition.value.node]
+            self._found[name] = max([own, *map(self._usable_in, limits)])
+        return self._found[name]
+
+    def is_known(self, name: str, level: int) -> bool:
+        """Whether the host has it before this stage. One from inside a loop or a branch stays there."""
+        is_outer = name not in self._definitions or self._definitions[name].fits is not None
+        return is_outer and self.found_in(name) < level
+
+    def finished_before(self, level: int) -> set[Value]:
+        """The tensors that this stage may take from earlier ones. A broadcast is cheaper to repeat."""
+        done = (
+            node
+            for node, stage in self.stage.items()
+            if stage < level and node.varies and node not in self._inner
+        )
+        return {
+            *self._inputs,
+            *(y for node in done if not isinstance(node.op, core.Broadcast) for y in node.outputs),
+        }
+
+    def needs(self, node: Node, known: Collection[str]) -> list[Value]:
+        return [*node.inputs, *_values_of(symbols_in(node), self._definitions, known)]
