@@ -12,6 +12,7 @@ from onnx2jax.core import (
 )
 from onnx2jax.loading import infer_shapes, load
 from onnx2jax.model import Model
+from onnx2jax.runtime.bounded.padded import Padded
 from onnx2jax.runtime.specs import TensorSpec
 
 __all__ = [
@@ -21,6 +22,7 @@ __all__ = [
     "InputError",
     "InvalidModelError",
     "Model",
+    "Padded",
     "ShapeError",
     "TensorSpec",
     "UnsupportedError",

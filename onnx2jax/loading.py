@@ -29,6 +29,8 @@ def load(
     trainable: Callable[[str], bool] | None = None,
     optimize: bool = True,
     custom_ops: CustomOps | None = None,
+    buckets: bool = True,
+    bounds: Mapping[str, int] | None = None,
 ) -> Model:
     """An ONNX model as a jitted JAX function.
 
@@ -42,6 +44,8 @@ def load(
         trainable: Decides by name which float weights are `params`.
         optimize: False turns off all rewrites.
         custom_ops: `{(domain, name): function}`, called as `function(*inputs, **attributes)`.
+        buckets: False compiles an exact program for every size, in place of a few padded ones.
+        bounds: For `Model.padded`, the greatest value of each symbolic size that is named here.
     """
     if trainable is not None and not callable(trainable):
         raise InputError("trainable= takes a function from a weight's name to True or False")
@@ -53,10 +57,13 @@ def load(
         options.checked_dtype(dtype),
         bool(optimize),
         options.checked_custom_ops(options.checked_dict("custom_ops", custom_ops)),
+        bool(buckets),
+        options.checked_bounds(options.checked_dict("bounds", bounds)),
     )
     model, arrays = read_model(source, chosen.custom_ops)
     program = Program.create(model, arrays, chosen, trainable)
     _ = program.signature  # an invalid model is refused now, not at its first call
+    program.check_bounds()
     params, buffers = (
         {name: to_leaf(arrays.pop(name), chosen.dtype) for name in names}
         for names in (program.roles.params, program.roles.buffers)

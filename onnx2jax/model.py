@@ -10,6 +10,7 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import InputError, dtypes
+from onnx2jax.runtime.bounded.traced import call_padded
 from onnx2jax.runtime.call import call
 from onnx2jax.runtime.freeze import frozen_weights
 from onnx2jax.runtime.inputs import Tensor
@@ -71,10 +72,19 @@ class Model:
     def __call__(self, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object) -> Outputs:
         """Inputs by position or by name. One output is returned as it is, and several as a tuple.
 
-        The call is compiled once for each set of input shapes. Random operators draw from `rng_key`;
-        without it they repeat the same noise, and warn once.
+        The first two sets of sizes are compiled exactly, and later ones share a few padded programs. Random
+        operators draw from `rng_key`; without it they repeat the same noise, and warn once.
         """
         outputs = call(self._program, self._weights, args, kwargs, rng_key)
+        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+
+    def padded(self, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object) -> Outputs:
+        """As a call, but at fixed bounds, so that it works under `jit` and `vmap` whatever decides the sizes.
+
+        Each input is an array or a `Padded`, and each output is a `Padded`, whose real part is exactly the
+        unpadded result. A size that depends on data needs a bound, from its operator or from `load(bounds=)`.
+        """
+        outputs = call_padded(self._program, self._weights, self._program.named(args, kwargs), rng_key)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def run(

@@ -7,11 +7,12 @@ import jax
 import numpy as np
 
 from onnx2jax.core import ShapeError, TensorType, Undecided
-from onnx2jax.lowering.types import X64_ADVICE
+from onnx2jax.runtime.bounded.direct import direct_calls
+from onnx2jax.runtime.bounded.resizing import is_sharded
 from onnx2jax.runtime.executable import executable_for, execute
 from onnx2jax.runtime.host import run_on_host
 from onnx2jax.runtime.inputs import KEY, Arguments, Tensor, converted, is_traced, key_data, protected
-from onnx2jax.runtime.plan import Position, Step
+from onnx2jax.runtime.plan import Ending, Position, Step
 from onnx2jax.runtime.planner import Planner
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.targets import target_of
@@ -32,7 +33,7 @@ def call(
         return outputs
     inputs = program.named(args, kwargs)
     arguments = program.checked(inputs)
-    outputs, steps = run_plan(program, weights, arguments, key)
+    outputs, steps = run_plan(program, weights, arguments, key, may_pad=program.options.buckets)
     if kinds is not None and (shortcut := _shortcut(program, weights, inputs, arguments, steps, outputs)):
         if len(weights.shortcuts) >= _MAX_SHORTCUTS:
             weights.shortcuts.clear()
@@ -41,13 +42,10 @@ def call(
 
 
 def run_plan(
-    program: Program, weights: Weights, arguments: Arguments, key: object
+    program: Program, weights: Weights, arguments: Arguments, key: object, *, may_pad: bool = False
 ) -> tuple[Sequence[object], list[Step]]:
-    """The outputs, and the steps that led to them."""
-    if not jax.enable_x64.value and program.uses_float64:
-        program.warn_once(
-            f"the model is float64, but runs in float32. {X64_ADVICE}, or pass dtype=float32 to load"
-        )
+    """The outputs, and the steps that led to them. A call that ran in buckets has no steps."""
+    program.warn_of_float64()
     arrays = arguments.arrays
     arrays[KEY] = key_data(key)
     can_wait, must_wait = not weights.is_traced and not any(map(is_traced, arrays.values())), False
@@ -59,9 +57,7 @@ def run_plan(
 
     def run(step: Step) -> None:
         if KEY in step.inputs and key is None:
-            program.warn_once(
-                "the model draws random numbers, and without rng_key= every call repeats the same noise"
-            )
+            program.warn_of_noise()
         arrays.update(step.constants)
         inputs = [arrays[slot] for slot in step.inputs]
         if step.on_host:
@@ -72,23 +68,45 @@ def run_plan(
         steps.append(step)
         trail.append((step, step.outcome(results)))
 
-    while isinstance(ending := program.plans.following.get(trail[-1]), Step):
-        run(ending)
+    def walk() -> Ending | None:
+        while isinstance(following := program.plans.following.get(trail[-1]), Step):
+            run(following)
+        return following
+
+    direct = direct_calls(program) if may_pad and can_wait else None
+    skips = direct is not None and direct.skips_plan(arguments.signature)
+    ending = None if skips else walk()
+    if (
+        ending is None
+        and direct is not None
+        and not any(map(is_sharded, (*arrays.values(), *weights.arrays.values())))
+    ):
+        padded = direct.call(program, weights, arguments, key is not None, has_plan=skips or bool(steps))
+        if padded is not None:
+            return padded, []
+        ending = walk()
     if ending is None:
         if next(program.expansions) == MANY_SHAPES:
-            program.warn_once(
-                f"the model has been compiled for {MANY_SHAPES} different shapes, and each new one costs a "
-                "compilation. Pad the inputs to a few fixed sizes, with a mask if the model takes one",
-            )
+            _warn_of_shapes(program, None if direct is None else direct.obstacle, not can_wait)
         try:
             ending = Planner(program, arguments, trail, run).plan()
         except Undecided as error:
-            advice = "This cannot be exported with symbolic sizes: give that axis a fixed size"
+            advice = (
+                "This cannot be exported with symbolic sizes: give that axis a fixed size, or a constraint"
+            )
             raise ShapeError(f"{error}. {advice}") from None
     outputs = [assemble(arrays) for assemble in ending]
     if must_wait:
         jax.block_until_ready(list(arrays.values()))
     return outputs, steps
+
+
+def _warn_of_shapes(program: Program, obstacle: str | None, is_traced: bool) -> None:
+    cost = f"the model has been compiled for {MANY_SHAPES} different shapes, and each new one costs time"
+    if obstacle is not None:
+        program.warn_once(f"{cost}. It cannot be padded: {obstacle}")
+    elif is_traced:
+        program.warn_once(f"{cost}. With model.padded(...), one program serves all sizes up to a bound")
 
 
 def _kinds(given: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:

@@ -124,6 +124,7 @@ def _as_array(declared: Declared, given: object) -> Tensor:
         return array.astype(declared.dtype)
     if array.dtype == dtypes.STRING and declared.dtype != dtypes.STRING:
         advice = ". Pass a dict of inputs to model.run" if isinstance(given, Mapping) else ""
+        advice = ". Pass it to model.padded" if type(given).__name__ == "Padded" else advice
         raise InputError(
             f'input "{declared.name}" must be an array of numbers, not {type(given).__name__}{advice}'
         )

@@ -8,7 +8,8 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax.core import InputError, dtypes
+from onnx2jax import core
+from onnx2jax.core import InputError, Item, Value, dtypes
 from onnx2jax.core.dtypes import DType
 from onnx2jax.lowering import Context
 
@@ -30,6 +31,8 @@ class Options:
     dtype: DType | None = None
     optimize: bool = True
     custom_ops: CustomOps = field(default_factory=dict)
+    buckets: bool = True
+    bounds: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def product_type(self) -> DType | None:
@@ -39,6 +42,16 @@ class Options:
     @property
     def context(self) -> Context:
         return Context(self.precision, self.dtype if self.product_type is None else None)
+
+    def rounded(self, output: Item) -> Item:
+        """An output of the model, in the type that `dtype` asks for."""
+        if (
+            self.product_type is not None
+            and isinstance(output, Value)
+            and output.dtype in dtypes.STANDARD_FLOATS
+        ):
+            return core.convert(output, self.product_type)
+        return output
 
 
 def checked_dict(option: str, given: Mapping[_Key, _Entry] | None) -> Mapping[_Key, _Entry]:
@@ -68,6 +81,13 @@ def checked_shapes(shapes: Mapping[str, Sequence[object]]) -> dict[str, Declared
         if not isinstance(shape, Sequence) or isinstance(shape, str):
             raise InputError(f'input_shapes["{name}"] must be a tuple of sizes, such as ("batch", 3)')
     return {name: tuple(size(name, given) for given in shape) for name, shape in shapes.items()}
+
+
+def checked_bounds(bounds: Mapping[str, int]) -> dict[str, int]:
+    for name, bound in bounds.items():
+        if not isinstance(bound, int | np.integer) or isinstance(bound, bool) or bound < 0:
+            raise InputError(f'bounds["{name}"] is {bound!r}, but must be an int that is not negative')
+    return {str(name): int(bound) for name, bound in bounds.items()}
 
 
 def checked_precision(precision: str | jax.lax.Precision | None) -> str:

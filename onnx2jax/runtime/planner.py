@@ -44,7 +44,7 @@ class Planner:
         with core.within(core.Scope(self, self._key)):
             graph = self._program.graph
             results = self._expansion.results(graph, self._expansion.run(graph, items))
-            outputs = [self._rounded(y) for y in mark_failures(graph, results, self._unchecked)]
+            outputs = list(map(self._program.options.rounded, mark_failures(graph, results, self._unchecked)))
         self._compute([value for item in outputs for value in core.tensors_in(item)], final=True)
         ending = tuple(map(self._assembler, outputs))
         self._program.plans.add(self._trail[-1], ending)
@@ -117,13 +117,6 @@ class Planner:
             self._run(known if isinstance(known, Step) else step)
         self._slots.update(zip(outputs, slots, strict=True))
 
-    def _rounded(self, item: Item) -> Item:
-        dtype = self._program.options.product_type
-        match item:
-            case Value() if dtype is not None and item.dtype in dtypes.STANDARD_FLOATS:
-                return core.convert(item, dtype)
-        return item
-
     def _assembler(self, item: Item | None) -> Assembler:
         match item:
             case None:
@@ -147,14 +140,17 @@ class Planner:
         if self._arguments.sizes and not sources:
             return Undecided("a value is needed that depends on symbolic sizes")
         inputs = [name for name, x in sources.items() if is_traced(self._arguments.arrays[self._slots[x]])]
-        ways = "Call the model outside jax.jit and jax.vmap, or end it earlier with load(..., outputs=[...])"
+        ways = (
+            "Use model.padded(...), which runs at a bound; call the model outside jax.jit and jax.vmap; "
+            "or end it earlier with load(..., outputs=[...])"
+        )
         if not inputs:
             cause = "rng_key or the weights" if self._key in core.Graph((), (value,)).users else "the weights"
             return DynamicShapeError(f"a size here depends on {cause}, which are traced. {ways}")
         listed, verb = ", ".join(f'"{name}"' for name in inputs), "are" if inputs[1:] else "is"
         return DynamicShapeError(
             f"a size here depends on the values of input {listed}, which {verb} "
-            f'traced. {ways}, or fix the input with load(..., constants={{"{inputs[0]}": ...}})'
+            f'traced. {ways}. Or fix the input with load(..., constants={{"{inputs[0]}": ...}})'
         )
 
 

@@ -10,12 +10,21 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+import jax
 import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import InputError, Item, TensorType, Value
 from onnx2jax.core.dtypes import Array
-from onnx2jax.expand import Operators, SymbolicExpansion, WeightRoles, check_supported, weight_roles
+from onnx2jax.expand import (
+    Operators,
+    SymbolicExpansion,
+    WeightRoles,
+    check_supported,
+    size_stem,
+    weight_roles,
+)
+from onnx2jax.lowering.types import X64_ADVICE
 from onnx2jax.reader import Declared, OnnxGraph, OnnxModel, pruned
 from onnx2jax.runtime.custom import custom_operator
 from onnx2jax.runtime.inputs import Arguments, item_of, types_in
@@ -36,6 +45,7 @@ class Symbolic:
     items: Mapping[str, Item]
     unknown: Mapping[str, Declared]
     reads: list[tuple[str, Value]]
+    symbols: Collection[str]
 
     def spec(self, declared: Declared) -> TensorSpec:
         name = declared.name
@@ -148,6 +158,24 @@ class Program:
             ours = itertools.takewhile(lambda frame: frame[0].partition(".")[0] in _LIBRARIES, callers())
             warnings.warn(message, stacklevel=len(list(ours)) + 1)
 
+    def warn_of_noise(self) -> None:
+        self.warn_once(
+            "the model draws random numbers, and without rng_key= every call repeats the same noise"
+        )
+
+    def warn_of_float64(self) -> None:
+        if not jax.enable_x64.value and self.uses_float64:
+            self.warn_once(
+                f"the model is float64, but runs in float32. {X64_ADVICE}, or pass dtype=float32 to load"
+            )
+
+    def check_bounds(self) -> None:
+        """A name in `bounds=` is a symbol from the expansion at load, or one that a node may make later."""
+        if self.options.bounds:
+            stems = {size_stem(node.name) for node in self.graph.all_nodes()}
+            unknown = [name for name in self.options.bounds if name.rstrip("0123456789") not in stems]
+            check_names("bounds= names an unknown size,", unknown, self.expand_symbolic().symbols)
+
     def known_items(self) -> dict[str, Item]:
         """Weights and constants, by their tensors' names."""
         items: dict[str, Item] = {}
@@ -175,7 +203,7 @@ class Program:
         with core.within(core.Scope(expansion, core.parameter(core.KEY))):
             expanded = expansion.run(self.graph, items)
         specs = tuple(TensorSpec(x.name, x.dtype, shapes.get(x.name), x.kinds[0]) for x in inputs)
-        return Symbolic(specs, expanded, expansion.unknown, expansion.reads)
+        return Symbolic(specs, expanded, expansion.unknown, expansion.reads, expansion.symbols)
 
     @cached_property
     def digest(self) -> str:

@@ -1,5 +1,7 @@
 """The ways to run a list of cases. Each must give the oracle's answers, so each costs one compilation."""
 
+import re
+from collections import defaultdict
 from copy import copy
 
 import jax
@@ -9,7 +11,15 @@ import onnx2jax
 from tests.differential.case import Excluded, feeds, needs_x64, packed
 from tests.differential.oracle import assert_same, consult
 from tests.models import assert_spec_fits
+from tests.padded import cropped, free_axes, in_buckets, poisoned
 from tests.targets import pretending
+
+# Why a case may have no padded form.
+_UNPADDABLE = (
+    "it needs a value that changes from call to call",  # such as an axis or a step that is an input
+    "is needed as a number",  # the size of a kernel, or of an operand that decides a rank
+    "a grouped convolution's channels cannot change",
+)
 
 
 def directly(cases, **options):
@@ -55,9 +65,54 @@ def none_constant(cases):
     assert_same(model.run(_operands(cases)).values(), cases)
 
 
+def _with_fixed_shapes(cases):
+    """The model with constants for the inputs that decide shapes, and their names."""
+    deciding = {name: x for case in cases for name, x in case.inputs.items() if name in case.deciding}
+    return onnx2jax.load(packed(cases), constants=deciding), deciding
+
+
+def padded(cases):
+    """Each free axis has junk after it, up to a bound of its own."""
+    (model, _), inputs, rng = (
+        _with_fixed_shapes(cases),
+        feeds(cases),
+        np.random.default_rng(len(cases[0].nodes)),
+    )
+    room = defaultdict(lambda: int(rng.integers(0, 4)))
+    given = {
+        x.name: poisoned(
+            inputs[x.name], {i: inputs[x.name].shape[i] + room[x.shape[i]] for i in free_axes(x)}
+        )
+        for x in model.inputs
+    }
+    try:
+        results = jax.tree.leaves(model.padded(**given), is_leaf=lambda y: isinstance(y, onnx2jax.Padded))
+    except onnx2jax.DynamicShapeError as error:
+        return _without_unpaddable(padded, cases, str(error))
+    if not results[0].valid:
+        return _without_unpaddable(padded, cases, "it is not valid")
+    assert_same(map(cropped, results), cases)
+
+
+def bucketed(cases):
+    """As a direct call runs once its sizes have changed. The inputs that decide shapes stay inputs."""
+    results, obstacle = in_buckets(onnx2jax.load(packed(cases)), feeds(cases))
+    if results is None:
+        return _without_unpaddable(bucketed, cases, obstacle or "it is not valid")
+    assert_same(results, cases)
+
+
+def _without_unpaddable(check, cases, reason):
+    """Halves the pack, down to the cases that cannot be padded. Those must have a known reason."""
+    if len(cases) == 1:
+        assert re.search("|".join(_UNPADDABLE), reason), reason
+    else:
+        check(cases[: len(cases) // 2])
+        check(cases[len(cases) // 2 :])
+
+
 def under_vmap(cases):
-    deciding = {name for case in cases for name in case.deciding}
-    model = onnx2jax.load(packed(cases), constants={k: x for k, x in feeds(cases).items() if k in deciding})
+    model, deciding = _with_fixed_shapes(cases)
     examples = cases, list(map(_reversed, cases))
     first, second = map(feeds, examples)
     stacked = {name: np.stack([first[name], second[name]]) for name in first if name not in deciding}
@@ -80,4 +135,14 @@ def _reversed(case):
     return other
 
 
-OTHER_WAYS = (without_rewrites, as_on_a_gpu, as_on_a_tpu, with_x64, all_constant, none_constant, under_vmap)
+OTHER_WAYS = (
+    without_rewrites,
+    as_on_a_gpu,
+    as_on_a_tpu,
+    with_x64,
+    all_constant,
+    none_constant,
+    under_vmap,
+    padded,
+    bucketed,
+)
