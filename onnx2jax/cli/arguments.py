@@ -35,6 +35,12 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
     add("--tensor", metavar="NAME", action="append", help="a tensor in place of the outputs; repeatable")
     add("--no-optimize", dest="optimize", action="store_false", help="turn off all rewrites")
+    add(
+        "--no-buckets",
+        dest="buckets",
+        action="store_false",
+        help="compile each size exactly, with no padding",
+    )
     add("--precision", choices=("highest", "high", "default"), default="highest", help="of float32 products")
     add("--x64", action="store_true", help="keep 64-bit types, which JAX otherwise narrows")
     add("--device", help="cpu, gpu or tpu, with :N for one of several (default: JAX's)")
@@ -84,10 +90,17 @@ def find_device(name: str | None) -> jax.Device:
     return devices[int(index or 0)]
 
 
-def load_model(args: argparse.Namespace, outputs: Sequence[str] | None = None) -> Model:
+def load_model(
+    args: argparse.Namespace, outputs: Sequence[str] | None = None, bounds: Mapping[str, int] | None = None
+) -> Model:
     with console.progress(f"loading {args.model}"):
         return load(
-            args.model, outputs=outputs or args.tensor, precision=args.precision, optimize=args.optimize
+            args.model,
+            outputs=outputs or args.tensor,
+            precision=args.precision,
+            optimize=args.optimize,
+            buckets=args.buckets,
+            bounds=bounds,
         )
 
 

@@ -5,6 +5,7 @@ examples:
   onnx2jax export model.onnx -o model.mlir --dim batch=1 --weights weights.npz
   onnx2jax export model.onnx -o model.jax --dim 'height=32*h' --dim 'width=32*w'
   onnx2jax export model.onnx -o model.jax --constraint 'seq <= 512'
+  onnx2jax export model.onnx -o model.jax --dim batch=1 --bound seq=512
 
 An axis that --dim does not fix stays symbolic. The hardware need not be present. To run it:
   jax.export.deserialize(bytearray(Path("model.jax").read_bytes())).call(*inputs)
@@ -12,14 +13,14 @@ An axis that --dim does not fix stays symbolic. The hardware need not be present
 
 import argparse
 import importlib.util
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 import jax
 import numpy as np
 
-from onnx2jax.cli import arguments, console, tracing
+from onnx2jax.cli import arguments, console, padding, tracing
 from onnx2jax.cli.console import Report
 from onnx2jax.cli.overwriting import check_destinations
 from onnx2jax.cli.symbolic_sizes import symbolic_sizes
@@ -43,13 +44,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=[],
         help="what holds of symbolic sizes, such as 'seq <= 512'; repeatable",
     )
+    add(
+        "--bound",
+        metavar="NAME=SIZE",
+        type=_bound,
+        action="append",
+        default=[],
+        help="export a padded program, in which this size has a bound; repeatable",
+    )
+    add("--padded", action="store_true", help="export a padded program even if no size needs a --bound")
+
+
+def _bound(text: str) -> tuple[str, int]:
+    name, _, size = text.rpartition("=")
+    if not name or not size.isdecimal():
+        raise argparse.ArgumentTypeError(f'it takes NAME=SIZE, such as seq=512, not "{text}"')
+    return name, int(size)
 
 
 def execute(args: argparse.Namespace) -> Report:
     form = args.format or ("stablehlo" if args.output.suffix == ".mlir" else "jax")
     if form == "jax" and importlib.util.find_spec("flatbuffers") is None:
         raise Error("JAX serializes with flatbuffers: pip install flatbuffers, or pass --format stablehlo")
-    model = arguments.load_model(args)
+    model = arguments.load_model(args, bounds=dict(args.bound))
     check_destinations([args.output, args.weights], args.model)
     sizes = symbolic_sizes(model.inputs, arguments.assignments(args.dim), args.constraint)
     advice = "Set sizes with --dim NAME=SIZE, and constraints with --constraint"
@@ -93,14 +110,23 @@ def _stored(model: Model) -> dict[str, Array]:
 def _export(model: Model, sizes: Mapping[str, int], args: argparse.Namespace) -> jax.export.Exported:
     """The weights are traced, so the file holds each once, whichever forms the platforms want them in."""
 
+    call: Callable[..., object] = Model.__call__
+    axes: list[str] = []
+    if args.bound or args.padded:
+        axes = padding.bounded_axes(model.inputs, sizes, dict(args.bound))
+        call, sizes = padding.with_plain_arrays(model.inputs, axes), {**sizes, **dict(args.bound)}
+
     def onnx_model(*inputs: jax.Array) -> object:
-        return jax.jit(Model.__call__)(model, *inputs)
+        return jax.jit(call)(model, *inputs)
 
     def with_params(stored: Params, *inputs: jax.Array) -> object:
         params = {name: stored[key_of(name)].astype(x.dtype) for name, x in model.params.items()}
-        return jax.jit(Model.__call__)(model.with_params(params), *inputs)
+        return jax.jit(call)(model.with_params(params), *inputs)
 
-    inputs = tracing.abstract_inputs(model.inputs, sizes).values()
+    inputs = [
+        *tracing.abstract_inputs(model.inputs, sizes).values(),
+        *[jax.ShapeDtypeStruct((), np.int32)] * len(axes),
+    ]
     if not args.weights:
         return jax.export.export(jax.jit(onnx_model), platforms=args.platform)(*inputs)
     stored = {key_of(name): weight for name, weight in _stored(model).items()}

@@ -1,4 +1,4 @@
-"""Show a model's signature, size and operators, and whether it can be jitted.
+"""Show a model's signature, size and operators, and whether it can be jitted and padded.
 
 examples:
   onnx2jax inspect model.onnx
@@ -15,13 +15,13 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from onnx2jax.cli import arguments, console, samples, tracing
+from onnx2jax.cli import arguments, console, padding, samples, tracing
 from onnx2jax.cli.console import Report
 from onnx2jax.cli.emit import EMITTERS
 from onnx2jax.cli.flops import count_flops
 from onnx2jax.core import DynamicShapeError, Error, UnsupportedError
 from onnx2jax.core.dtypes import dtype_name
-from onnx2jax.expand.nodes import operator_of
+from onnx2jax.expand.nodes import check_supported, operator_of
 from onnx2jax.reader import Declared, read_model
 from onnx2jax.runtime.options import Options, checked_outputs
 from onnx2jax.runtime.program import Program
@@ -45,7 +45,7 @@ def execute(args: argparse.Namespace) -> Report:
         program = Program.create(*read_model(args.model), options, None, runnable=False)
         sizes = arguments.sizes_for(program.signature[0], args.dim, {})
     parts = [_signature(program), _weights(program), _flops(program, sizes), _operators(program)]
-    parts += [_jit(args, sizes), *([_shapes(program)] if args.shapes else [])]
+    parts += [_jit(args, sizes), _padding(program, sizes), *([_shapes(program)] if args.shapes else [])]
     data = {key: value for part in parts for key, value in part.data.items()}
     return Report(data, [line for part in parts for line in part.lines])
 
@@ -144,3 +144,18 @@ def _jit(args: argparse.Namespace, sizes: Mapping[str, int]) -> Report:
     verdict = f"{'unknown' if answer is None else 'no'}{' at these sizes' if sizes else ''}"
     text = "yes" if answer else f"{verdict}: {reason}"
     return Report({"jit": {"possible": answer, "reason": reason}}, _paragraph("jit", text))
+
+
+def _padding(program: Program, sizes: Mapping[str, int]) -> Report:
+    """With every free axis padded at once."""
+    unbounded, reason = [], None
+    try:
+        check_supported(program.graph, {})
+        unbounded = padding.unbounded_sizes(program, sizes)
+    except Error as error:
+        reason = console.one_line(error)
+    needs = f"; model.padded needs bounds for {', '.join(unbounded)}" if unbounded else ""
+    data = {"possible": reason is None, "reason": reason, "needs_bounds": unbounded}
+    return Report(
+        {"padding": data}, _paragraph("padding", f"yes{needs}" if reason is None else f"no: {reason}")
+    )

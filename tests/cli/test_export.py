@@ -109,3 +109,15 @@ def test_an_artifact_checks_its_constraints(cli, constraint):
 )
 def test_bad_constraints(cli, positional, options, message):
     assert message in cli(f"export m.onnx -o m.jax {options}", positional).error
+
+
+def test_a_padded_program_takes_and_gives_real_sizes(cli):
+    model = build("s = Relu(x)  y = NonZero(s)", {"x": normal(2, 3)})
+    assert "no axis can stay symbolic" in cli("export m.onnx -o m.jax --bound x1=4", model).error
+    assert "unknown size" in cli("export m.onnx -o m.jax --bound x9=4").error
+    assert cli("export m.onnx -o m.jax --bound x1").status == 2
+    assert cli("export m.onnx -o m.jax --dim x0=1 --bound x1=4").status == 0
+    y, shape, valid = artifact().call(np.float32([[1, 0, 1, 1]]), np.int32(3))
+    assert (y.tolist(), shape.tolist(), valid) == ([[0, 0, 0, 0], [0, 2, 0, 0]], [2, 2], True)
+    assert cli("export m.onnx -o m.jax --dim x0=1 --dim x1=2 --padded").status == 0
+    assert artifact().call(np.float32([[0, 1]]))[1].tolist() == [2, 1]

@@ -81,3 +81,10 @@ def test_emit_shows_each_stage_of_a_dynamic_model(cli):
     assert (
         "# stage 2 of 2" in cli("inspect m.onnx --emit core", build("y = NonZero(x)", {"x": normal(3)})).out
     )
+
+
+def test_whether_a_model_can_be_padded(cli):
+    counted = build("n = ArgMax(x)  [grow] y = ConstantOfShape(n)", {"x": normal(3)})
+    assert "padding      yes; model.padded needs bounds for grow_size" in cli("inspect m.onnx", counted).out
+    padding = cli("inspect m.onnx --json", build("[det] y = Det(x)", {"x": normal(2, 2)})).json["padding"]
+    assert padding["possible"] is False and 'node "det"' in padding["reason"]
