@@ -4,7 +4,8 @@ python -m benchmarks.sizes                     all streams
 python -m benchmarks.sizes unet --calls=8      a quick look
 
 The first half of a stream is the warm-up, whose cost is counted in first calls. The second half is compared
-with ONNX Runtime, both without its compilations and with them.
+with ONNX Runtime, both without its compilations and with them. Last, a padded program that is full is
+compared with the exact one, which shows what the padding's own work costs.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,10 +15,11 @@ import numpy as np
 from absl import flags
 from numpy.random import Generator
 
+import onnx2jax
 from benchmarks import harness, zoo
 from benchmarks.harness import Setting, verified
 from benchmarks.zoo.feeds import Feeds, normal, tokens
-from onnx2jax.cli import sweep
+from onnx2jax.cli import sweep, timing
 from onnx2jax.cli.console import Report, duration, progress, table
 from onnx2jax.cli.reference import reference_engine
 
@@ -28,6 +30,7 @@ _CALLS = flags.DEFINE_integer("calls", 48, "How many sizes a stream has, at most
 class Stream:
     sizes: range
     inputs: Callable[[Generator, int], Feeds]
+    can_be_full: bool = True  # not if data decides a size, which then falls short of its bound
 
 
 def _sentence(rng: Generator, length: int) -> Feeds:
@@ -47,7 +50,7 @@ def _phonemes(rng: Generator, length: int) -> Feeds:
 STREAMS = {
     "minilm": Stream(range(64, 256), _sentence),
     "ocr_read": Stream(range(160, 480), lambda rng, width: {"x": normal(rng, 4, 3, 48, width)}),
-    "piper_tts": Stream(range(40, 100), _phonemes),
+    "piper_tts": Stream(range(40, 100), _phonemes, can_be_full=False),
     "recurrent": Stream(range(80, 240), _sequences),
     "unet": Stream(range(64, 256, 4), lambda rng, width: {"image": normal(rng, 1, 3, 96, width)}),
 }
@@ -72,7 +75,25 @@ def measure(case: zoo.Case, stream: Stream, calls: int, setting: Setting) -> dic
         "compiled_later": sum(visit.compiled for visit in visits[half:]),
         "steady_over_onnxruntime": sum(visit.steady for visit in visits[half:]) / sum(theirs[half:]),
         "later_over_onnxruntime": sum(firsts[half:]) / sum(theirs[half:]),
+    } | ({"full_over_exact": _full_over_exact(case, feeds, setting)} if stream.can_be_full else {})
+
+
+def _full_over_exact(case: zoo.Case, feeds: Sequence[Feeds], setting: Setting) -> float:
+    """On the first inputs. The axes that change in the stream are padded, to just their real sizes."""
+    inputs = feeds[0]
+    model = onnx2jax.load(case.path, precision=setting.precision, buckets=False)
+    given = {
+        name: onnx2jax.Padded(
+            x, {i: n for i, n in enumerate(x.shape) if any(other[name].shape[i] != n for other in feeds)}
+        )
+        for name, x in inputs.items()
     }
+    contenders = {
+        "exact": timing.awaited(model.run, inputs),
+        "padded": timing.awaited(lambda: model.padded(**given)),
+    }
+    times = timing.race(contenders, setting.schedule)
+    return times["padded"].over(times["exact"])
 
 
 def streams(names: Sequence[str], setting: Setting) -> Report:
@@ -87,6 +108,7 @@ def streams(names: Sequence[str], setting: Setting) -> Report:
         "compiled then, later",
         "steady ratio",
         "with compiling",
+        "full over exact",
     ]
     rows = [
         [
@@ -96,6 +118,7 @@ def streams(names: Sequence[str], setting: Setting) -> Report:
             f"{x['compiled_in_warm_up']}, {x['compiled_later']}",
             f"{x['steady_over_onnxruntime']:.2f}",
             f"{x['later_over_onnxruntime']:.2f}",
+            f"{x['full_over_exact']:.2f}" if "full_over_exact" in x else "-",
         ]
         for name, x in found.items()
     ]

@@ -45,7 +45,7 @@ def test_a_stream_of_sizes_on_a_right_model_and_a_wrong_one(tmp_path):
         return sizes.measure(zoo.Case("m", tmp_path / "m.onnx", ()), stream, 48, setting)
 
     figures = measure("y = Relu(x)")
-    assert figures["calls"] == 4 and figures["compiled_in_warm_up"] >= 1
+    assert figures["calls"] == 4 and figures["compiled_in_warm_up"] >= 1 and "full_over_exact" in figures
     with pytest.raises(onnx2jax.Error, match="a wrong result"):
         measure("y = RandomNormalLike(x)")
     assert sizes.STREAMS.keys() <= zoo.MODELS.keys()

@@ -8,7 +8,6 @@ import numpy as np
 
 from onnx2jax.core import ShapeError, TensorType, Undecided
 from onnx2jax.runtime.bounded.direct import direct_calls
-from onnx2jax.runtime.bounded.resizing import is_sharded
 from onnx2jax.runtime.executable import executable_for, execute
 from onnx2jax.runtime.host import run_on_host
 from onnx2jax.runtime.inputs import KEY, Arguments, Tensor, converted, is_traced, key_data, protected
@@ -76,11 +75,7 @@ def run_plan(
     direct = direct_calls(program) if may_pad and can_wait else None
     skips = direct is not None and direct.skips_plan(arguments.signature)
     ending = None if skips else walk()
-    if (
-        ending is None
-        and direct is not None
-        and not any(map(is_sharded, (*arrays.values(), *weights.arrays.values())))
-    ):
+    if ending is None and direct is not None:
         padded = direct.call(program, weights, arguments, key is not None, has_plan=skips or bool(steps))
         if padded is not None:
             return padded, []
@@ -91,9 +86,7 @@ def run_plan(
         try:
             ending = Planner(program, arguments, trail, run).plan()
         except Undecided as error:
-            advice = (
-                "This cannot be exported with symbolic sizes: give that axis a fixed size, or a constraint"
-            )
+            advice = "This cannot be exported with symbolic sizes: fix that axis, or give it a constraint"
             raise ShapeError(f"{error}. {advice}") from None
     outputs = [assemble(arrays) for assemble in ending]
     if must_wait:

@@ -30,6 +30,10 @@ def is_traced(array: object) -> bool:
     return isinstance(array, jax.core.Tracer)
 
 
+def is_sharded(array: object) -> bool:
+    return isinstance(array, jax.Array) and not is_traced(array) and len(array.sharding.device_set) > 1
+
+
 def protected(array: Tensor, can_wait: bool) -> tuple[Tensor, bool]:
     """An input that its owner may refill once the call returns, and whether the call must first finish.
 

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import TypeAlias
 
 import jax
@@ -13,7 +14,7 @@ from onnx2jax.core.dtypes import Array
 from onnx2jax.lowering import types
 from onnx2jax.lowering.sub_byte import CARRIERS
 from onnx2jax.reader.external import unmapped
-from onnx2jax.runtime.inputs import Tensor, is_traced
+from onnx2jax.runtime.inputs import Tensor, is_sharded, is_traced
 from onnx2jax.runtime.prepared import Preparation
 
 Shortcut: TypeAlias = Callable[..., Sequence[object]]
@@ -52,6 +53,10 @@ class Weights:
         # A prepared weight lives as long as some executable that uses it does.
         self._shared: weakref.WeakValueDictionary[tuple[str, bool], jax.Array] = weakref.WeakValueDictionary()
         self._held: weakref.WeakKeyDictionary[Preparation, dict[str, Tensor]] = weakref.WeakKeyDictionary()
+
+    @cached_property
+    def is_sharded(self) -> bool:
+        return any(map(is_sharded, self.arrays.values()))
 
     def prepared(self, preparation: Preparation) -> dict[str, Tensor]:
         """Those of its values that are frozen or need no tracer, in its order. Each is computed once."""

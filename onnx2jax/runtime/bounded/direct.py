@@ -19,7 +19,7 @@ from onnx2jax.runtime.bounded.graphs import Forms, expand_bounded
 from onnx2jax.runtime.bounded.staged import StagedModel
 from onnx2jax.runtime.cache import Cache
 from onnx2jax.runtime.executable import execute
-from onnx2jax.runtime.inputs import KEY, Arguments, Signature, Tensor
+from onnx2jax.runtime.inputs import KEY, Arguments, Signature, Tensor, is_sharded
 from onnx2jax.runtime.plan import Plans
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.weights import Weights
@@ -69,6 +69,10 @@ class Direct:
     ) -> Sequence[object] | None:
         """For a call that has no exact plan, or none for its data. None means that it should get one."""
         signature = arguments.signature
+        if jax.debug_nans.value or jax.debug_infs.value:  # JAX would stop at what the padding holds
+            return None
+        if weights.is_sharded or any(map(is_sharded, arguments.arrays.values())):
+            return None
         with self._lock:
             forms, sizes = self._symbolic(signature)
             if self._exact < EXACT_FIRST or signature in self._earned:

@@ -11,8 +11,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from onnx2jax.core import DynamicShapeError, InputError
-from onnx2jax.runtime.bounded.resizing import cropped, is_sharded
-from onnx2jax.runtime.inputs import Tensor, is_traced
+from onnx2jax.runtime.bounded.resizing import cropped
+from onnx2jax.runtime.inputs import Tensor, is_sharded, is_traced
 
 
 @jax.tree_util.register_pytree_with_keys_class

@@ -145,6 +145,11 @@ def test_traces_and_gradients_stay_exact():
     assert_close(jax.jit(lambda: model(y))(), jax.nn.softmax(y))
 
 
+def test_debugging_nans_does_not_stop_at_the_padding():
+    with jax.debug_nans(True):
+        stream("g (float[n] x) => (float[n] y) { y = Div(x, x) }", [[normal(n)] for n in (2, 3, 5)])
+
+
 def test_a_committed_input_keeps_its_device():
     model, device = stream(SOFTMAX, [[normal(3, m)] for m in (2, 3)]), jax.devices()[-1]
     y = model(jax.device_put(normal(3, 5), device))
