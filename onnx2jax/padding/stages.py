@@ -60,7 +60,16 @@ def split_into_stages(
         deciding = _deciding(mentioned, definitions, bucketed)
         symbols = tuple(sorted(known & (mentioned | deciding)))
         stage_graph = Graph(tuple(dict.fromkeys(inputs)), tuple(outputs))
-        stages.append(Stage(stage_graph, own, symbols, tuple(sorted(deciding)), finds, Work(inside)))
+        stages.append(
+            Stage(
+                stage_graph,
+                own,
+                symbols,
+                tuple(sorted(deciding)),
+                finds,
+                Work(inside, (*stage_graph.inputs, *outputs)),
+            )
+        )
         wanted.update((x, None) for x in inputs if x not in graph.inputs)
         wanted_sizes.update(symbols)
     return stages[::-1]

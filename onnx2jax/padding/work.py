@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from math import prod
 
 from onnx2jax import core
-from onnx2jax.core import Node, Shape
+from onnx2jax.core import Node, Shape, Value
 from onnx2jax.padding.bounds import Bounds
 
 # The unit is one element that is read or written.
@@ -15,9 +15,13 @@ _WHILE_TRIPS = 32
 
 
 class Work:
-    def __init__(self, nodes: Iterable[Node]) -> None:
+    """That of `nodes`, and of padding or cropping the tensors in `ends`."""
+
+    def __init__(self, nodes: Iterable[Node], ends: Iterable[Value] = ()) -> None:
         self._terms: dict[Shape, float] = defaultdict(float)  # the cost of each element of such a shape
         self._add(nodes, (), 1)
+        for x in ends:
+            self._terms[x.shape] += 1
 
     def at(self, bounds: Bounds) -> float:
         return sum(
@@ -52,8 +56,8 @@ def _cost(node: Node) -> tuple[Shape, float]:
             return node.inputs[1].shape, _ORDERED_ELEMENT / 8
         case core.Reduce() | core.ArgReduce() | core.TopK():
             return node.inputs[0].shape, 1
-        case core.Elementwise():  # XLA fuses several into one pass
+        case core.Elementwise() | core.Reshape() | core.Composite():  # XLA fuses several into one pass
             return shape, 1 / 4
-        case core.Broadcast() | core.Reshape() | core.Composite():
-            return (), 0
+        case core.Broadcast():
+            return shape, 1 / 16
     return shape, 1

@@ -51,6 +51,10 @@ BODIES = {
     "Reshape": "t = Tile(x, two)  m = ReduceMax(x)  z = Mul(m, zero)  i = Cast<to=7>(z)  r = Add(i, rest)"
     "  s = Concat<axis=0>(two, r)  y = Reshape(t, s)",
     "Pad": (f'{COUNT}  s = Concat<axis=0>(k, two)  [made] y = Pad<mode="edge">(x, s)', {"made_size": 6}),
+    "Pad that crops": (
+        f"{COUNT}  c = Neg(k)  s = Concat<axis=0>(c, two)  [made] y = Pad(x, s)",
+        {"made_size": 0},
+    ),
     "a length from a float": "n = Shape(x)  f = Cast<to=1>(n)  d = Div(f, three)  c = Ceil(d)"
     "  k = Cast<to=7>(c)  y = ConstantOfShape(k)",
     "Resize by a computed scale": "n = Shape(x)  f = Cast<to=1>(n)  g = Add(f, three)  s = Div(g, f)"

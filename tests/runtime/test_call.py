@@ -49,7 +49,7 @@ def test_many_shapes_warn_once():
 
     assert not trace([*range(1, call.MANY_SHAPES)] * 2)
     (message,) = trace(range(call.MANY_SHAPES, call.MANY_SHAPES + 3))
-    assert "Pad the inputs" in message
+    assert "model.padded" in message
 
 
 def named_model():

@@ -1,6 +1,7 @@
 """Padding and cropping."""
 
 from collections.abc import Sequence
+from itertools import cycle
 
 from onnx2jax import core
 from onnx2jax.core import ShapeError, Size, Undecided, Value
@@ -63,6 +64,17 @@ def _pad(
     return x
 
 
+def _computed_amounts(pads: Value, sizes: Sequence[Size]) -> list[Size]:
+    """On bounded sizes a symbol cannot be negative, so each is what it adds less what it crops."""
+    amounts: list[Size] = []
+    for amount, size in zip(core.scalars(pads), cycle(sizes), strict=False):
+        added, cropped = (core.read_size(core.maximum(n, 0)) for n in (amount, -amount))
+        if amount.data is None:
+            core.require(size - cropped)
+        amounts.append(added - cropped if amount.data is None else core.element(amount))
+    return amounts
+
+
 @operator("Pad", since=11)
 def pad(
     x: Value,
@@ -74,7 +86,11 @@ def pad(
 ) -> Value:
     axes = core.normalize_axes(axes, x.rank)
     try:
-        amounts = core.read_dims(pads) if core.guide.get() is None else core.read_sizes(pads)
+        amounts = (
+            core.read_dims(pads)
+            if core.guide.get() is None
+            else _computed_amounts(pads, [x.shape[axis] for axis in axes])
+        )
     except Undecided:  # the rank and the other axes are still known
         amounts = (*[0] * len(axes), *(core.unknown_size() - x.shape[axis] for axis in axes))
         mode = "constant"

@@ -91,6 +91,12 @@ def test_a_count_with_a_huge_natural_bound_is_read_and_bucketed():
     assert programs(model) <= 5
 
 
+def test_a_model_that_does_no_arithmetic_gets_no_huge_bucket():
+    text = "g (float[a, b, c, d] x, int64[2] shape) => (float[?, ?] y) { y = Reshape(x, shape) }"
+    model = stream(text, [[normal(n, n + 1, n + 2, n + 3), np.array([n, -1])] for n in (2, 3, 4, 5)])
+    assert direct_calls(model._program).obstacle is None
+
+
 def test_a_size_with_no_bound_is_read_and_bounds_do_not_cut_it():
     text = """g (int64[1] count) => (float[?] y) <float[1] x = {2}> { [grow] y = Expand(x, count) }"""
     model = stream(text, [[np.array([n])] for n in (1, 2, 3, 9, 0, 77)], bounds={"grow_size": 4})
