@@ -43,10 +43,12 @@ class Executable:
         self.graphs, self.context = graphs, context
         self.forward = forward = numerics.without_surrogates(next(iter(graphs.values())))
         self.preparation = Preparation(forward, context)
-        flat = Graph((*self.preparation.values.values(), *forward.inputs), forward.outputs)
+        keys, order = self.preparation.keys, tuple(self.preparation.values)
+        flat = Graph((*keys, *forward.inputs), forward.outputs)
 
         def onnx_model(*arrays: Tensor) -> list[jax.Array]:
-            return evaluate(flat, context, arrays)
+            prepared, inputs = dict(zip(order, arrays, strict=False)), arrays[len(order) :]
+            return evaluate(flat, context, [*(prepared[key] for key in keys.values()), *inputs])
 
         def onnx_model_traced(slots: Slots) -> list[jax.Array]:
             return _on_any_target(graphs, context, slots)

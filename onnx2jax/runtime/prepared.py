@@ -17,11 +17,15 @@ _SMALL = 2**18  # for up to so many elements, XLA would take longer to compile t
 
 
 class Preparation:
-    """`values` has the largest expressions of weights and constants that a graph uses, by their keys."""
+    """`values` has the largest expressions of weights and constants that a graph uses, by their keys.
+
+    A graph may spell one expression several times. `keys` has the key of each spelling.
+    """
 
     def __init__(self, graph: Graph, context: Context) -> None:
         keys = expression_keys(graph)
-        self.values = values = {keys[x]: x for x in _worth_keeping(graph, keys)}
+        self.keys = {x: keys[x] for x in _worth_keeping(graph, keys)}
+        self.values = values = {key: x for x, key in self.keys.items()}
         self.weights = {key: Graph((), (x,)).weights for key, x in values.items()}
         self._context = context
 

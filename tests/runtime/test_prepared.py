@@ -36,6 +36,15 @@ def test_the_rest_is_left_to_xla(value, placed, context):
     assert not _in_numpy([value], {"w": placed(normal(*value.shape))}, context)
 
 
+@pytest.mark.parametrize("optimize", [False, True])
+def test_an_expression_that_is_spelled_twice_is_prepared_for_both_uses(optimize):
+    x, w = normal(3), normal(3)
+    body = "a = Neg(w) b = Neg(w) c = Mul(x, a) y = Add(c, b)"
+    model = onnx2jax.load(build(body, {"x": x}, {"w": w}), optimize=optimize)
+    for run in (model, jax.jit(model), model.frozen()):
+        assert_close(run(x), -x * w - w)
+
+
 def test_a_prepared_weight_does_not_follow_its_source():
     x, w = normal(2, 3), normal(1, 3)
     model = onnx2jax.load(build("y = Gemm<transB = 1>(x, w)", {"x": x}, {"w": w}))
