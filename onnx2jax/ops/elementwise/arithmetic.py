@@ -114,7 +114,8 @@ def _whole_power(x: Value, y: Value) -> Value:
     result, square = core.full(x.shape, 1, x.dtype), x
     for bit in range(6):
         result = core.where(core.not_equal(count & (1 << bit), 0), result * square, result)
-        square = square * square
+        # Only while it is needed: a constant base would fold into squares that 32 bits cannot hold.
+        square = square * core.where(count >= 2 << bit, square, 1)
     return core.where((y < 0) & core.not_equal(abs(x), 1), 0, result)
 
 

@@ -43,6 +43,10 @@ def test_pow(x, e, want):
     check("y = Pow(x, e)", {"x": x, "e": e}, want=want)
 
 
+def test_a_constant_integer_base_needs_no_more_bits_than_its_powers():
+    check("y = Pow(x, e)", {"e": np.int64([0, 4, 13])}, {"x": np.int64([5])}, want=np.int64([1, 5**4, 5**13]))
+
+
 def test_a_square_has_a_gradient_for_any_base():
     model = onnx2jax.load(build("e = Constant<value_float=2.0>() y = Pow(x, e)", {"x": normal(3)}))
     assert_close(jax.grad(lambda x: model(x).sum())(f32([-3, 0, 2])), [-6, 0, 4])
