@@ -96,6 +96,7 @@ def test_weights_go_at_once_without_the_cycle_collector(body):
 def test_all_models_together_keep_a_bounded_number_of_executables(monkeypatch, body, run):
     cost = executable.MAX_COMPILED_NODES // executable.MAX_EXECUTABLES
     monkeypatch.setattr(executable, "EXECUTABLES", Cache(3 * cost))
+    jax.random.key(0)  # the first key compiles programs of JAX's own, which must not count
     models, before = [onnx2jax.load(dense(body), optimize=choice) for choice in (False, True)], census()
     for rows in (1, 2, 3, 4, 1):
         for model in models:
