@@ -18,7 +18,10 @@ def reduce(c):
     is_of_none = any(x.shape[axis] == 0 for axis in axes or range(x.ndim))
     exclude(name == "ReduceMean" and x.dtype.kind == "f" and is_of_none, "the mean of none is undefined")
     operand = c.sizes(axes) if c.schema(name).max_input > 1 else None
-    c.node(name, x, operand, axes=axes or None, keepdims=c.flag(), noop_with_empty_axes=c.flag())
+    keepdims, noop = c.flag(), c.flag()
+    is_plain_exp = name == "ReduceLogSumExp" and noop and not axes
+    exclude(is_plain_exp and (abs(x) > 700).any(), "over no axes, ONNX Runtime's exponential overflows")
+    c.node(name, x, operand, axes=axes or None, keepdims=keepdims, noop_with_empty_axes=noop)
 
 
 def arg_reduce(c):
