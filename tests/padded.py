@@ -46,7 +46,10 @@ def in_buckets(model, inputs, rng_key=None):
         for name, x in arguments.forms.items()
         if hasattr(x, "shape") and name in free
     ]
-    for _ in range(direct.EXACT_FIRST):
-        calls._symbolic((tuple(earlier), False))
-        calls._exact += 1
-    return calls.call(program, model._weights, arguments, True, has_plan=False), calls.obstacle
+    calls._axes.symbolic((tuple(earlier), False))
+    calls._exact = direct.EXACT_FIRST
+    outputs = calls.call(program, model._weights, arguments, True, has_plan=False)
+    ((pattern, _),) = calls._patterns._entries.values()
+    if pattern.is_exact and calls.obstacle is None:  # there was nothing to pad
+        outputs = list(model.run(inputs, rng_key=rng_key).values())
+    return outputs, calls.obstacle

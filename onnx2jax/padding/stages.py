@@ -39,6 +39,7 @@ def split_into_stages(
     wanted = dict.fromkeys(graph.outputs)
     wanted_sizes = symbols_of(tuple(y.shape for y in graph.outputs))
     stages: list[Stage] = []
+    # From the last stage back, since each says what the earlier ones must give it.
     for level in range(max(levels.stage.values()), -1, -1):
         known = {name for name in (*typical, *definitions) if levels.is_known(name, level)}
         finds = tuple(name for name in definitions if name in wanted_sizes and levels.found_in(name) == level)
@@ -51,25 +52,13 @@ def split_into_stages(
             continue
         given = levels.finished_before(level)
         inside = _reached([*outputs, *own], definitions, given, known)
-        inputs = [
-            x
-            for x in (*outputs, *own, *(x for node in inside for x in levels.needs(node, known)))
-            if x in given
-        ]
+        used = [*outputs, *own, *(x for node in inside for x in levels.needs(node, known))]
+        inputs = tuple(dict.fromkeys(x for x in used if x in given))
         mentioned = symbols_of(tuple(x.type for x in inputs)).union(*map(symbols_in, inside))
         deciding = _deciding(mentioned, definitions, bucketed)
         symbols = tuple(sorted(known & (mentioned | deciding)))
-        stage_graph = Graph(tuple(dict.fromkeys(inputs)), tuple(outputs))
-        stages.append(
-            Stage(
-                stage_graph,
-                own,
-                symbols,
-                tuple(sorted(deciding)),
-                finds,
-                Work(inside, (*stage_graph.inputs, *outputs)),
-            )
-        )
+        part, work = Graph(inputs, tuple(outputs)), Work(inside, (*inputs, *outputs))
+        stages.append(Stage(part, own, symbols, tuple(sorted(deciding)), finds, work))
         wanted.update((x, None) for x in inputs if x not in graph.inputs)
         wanted_sizes.update(symbols)
     return stages[::-1]
@@ -162,16 +151,11 @@ class _Levels:
             return -1
         if name not in self._found:
             definition = self._definitions[name]
-            nodes = (
-                []
-                if definition.value is None
-                else core.ancestors([definition.value], among=lambda x: x not in self.stage)
-            )
-            for node in nodes:
-                self._place(node)
+            values = _values_of([name], self._definitions, ())
+            nodes = core.ancestors(values, among=lambda node: node not in self.stage)
+            placed = [*map(self._place, nodes), *(self.stage[x.node] for x in values)]
             limits = () if name in self._bucketed else symbols_of(tuple(definition.limits))
-            own = 0 if definition.value is None else self.stage[definition.value.node]
-            self._found[name] = max([own, *map(self._usable_in, limits)])
+            self._found[name] = max([0, *placed, *map(self._usable_in, limits)])
         return self._found[name]
 
     def is_known(self, name: str, level: int) -> bool:

@@ -29,7 +29,8 @@ EXACT_FIRST = 2
 RETURNS, _LATEST = 8, 64
 _MAX_PATTERNS = 16
 _MAX_VARIANTS = 4  # of one pattern, where an operator chooses by a size
-_MAX_FAILURES = 8  # more than there were successes
+# Once so many more results were not valid than were, only one call in so many still tries a bucket.
+_MAX_FAILURES = 8
 
 _Axis: TypeAlias = tuple[str, int]
 
@@ -38,91 +39,34 @@ _Axis: TypeAlias = tuple[str, int]
 class _Pattern:
     """The expansions for one choice of the axes that vary."""
 
+    forms: Forms
     variants: list[StagedModel] = field(default_factory=list)
-    expansions: int = 0
-    failures: int = 0
+    is_exact: bool = False  # it cannot be padded, or has nothing to pad
+    failures: float = 0
+
+    def variant(self, program: Program, sizes: Mapping[str, int]) -> StagedModel | None:
+        if self.is_exact or self.failures > _MAX_FAILURES:
+            self.failures -= 1 / _MAX_FAILURES
+            return None
+        found = next((model for model in self.variants if model.serves(sizes)), None)
+        if found is None and len(self.variants) < _MAX_VARIANTS:
+            expanded = expand_bounded(program, self.forms, dict(sizes))
+            self.is_exact = not sizes and not expanded.guarded.definitions and not expanded.guarded.claims
+            # If it does not serve the sizes that it was made for, they are wrong. The exact call says so.
+            if not self.is_exact and (model := StagedModel(expanded, dict(sizes))).serves(sizes):
+                self.variants.append(found := model)
+        return found
 
 
-class Direct:
-    """What the calls of a model have shown so far."""
+class _Axes:
+    """Tells which axes of the inputs vary, and which of those vary together."""
 
     def __init__(self) -> None:
-        self.obstacle: str | None = None  # why the model could not be padded, the last time that it was tried
-        self._lock = threading.RLock()
-        self._exact = 0
-        self._latest: deque[tuple[Signature, Hashable]] = deque(
-            maxlen=_LATEST
-        )  # with the sizes that were found
-        self._unsettled: set[Signature] = set()  # their exact plans lacked what the data asked for
-        self._earned: set[Signature] = set()
         # Axes have one label while they have always had one size. It is negative once that size has changed.
         self._labels: dict[_Axis, int] = {}
         self._sizes: dict[_Axis, int] = {}
-        self._patterns: Cache[tuple[Forms, bool], _Pattern] = Cache(_MAX_PATTERNS)
 
-    def skips_plan(self, signature: Signature) -> bool:
-        """Whether the exact plan would likely run a stage in vain."""
-        return bool(self._unsettled) and signature in self._unsettled
-
-    def call(
-        self, program: Program, weights: Weights, arguments: Arguments, has_key: bool, *, has_plan: bool
-    ) -> Sequence[object] | None:
-        """For a call that has no exact plan, or none for its data. None means that it should get one."""
-        signature = arguments.signature
-        if jax.debug_nans.value or jax.debug_infs.value:  # JAX would stop at what the padding holds
-            return None
-        if weights.is_sharded or any(map(is_sharded, arguments.arrays.values())):
-            return None
-        with self._lock:
-            forms, sizes = self._symbolic(signature)
-            if self._exact < EXACT_FIRST or signature in self._earned:
-                self._earned.discard(signature)
-                self._exact += 1
-                return None
-            pattern = self._patterns.add((forms, signature[1]), _Pattern())
-
-        def run(graph: Graph, inputs: Sequence[Tensor]) -> Sequence[jax.Array]:
-            return execute(program, graph, weights, inputs, {})
-
-        try:
-            model = self._variant(program, pattern, forms, sizes)
-            if model is not None and KEY in model.slots and not has_key:
-                program.warn_of_noise()
-            with jax.core.eval_context():
-                outputs = None if model is None else model.run(arguments.arrays, sizes, run)
-        except core.Error as error:
-            self.obstacle, outputs = str(error), None
-            pattern.failures = _MAX_FAILURES
-        with self._lock:
-            pattern.failures = max(pattern.failures + (1 if outputs is None else -1), 0)
-            self._unsettled.discard(signature)
-            if outputs is not None:
-                self._note(signature, tuple(sizes.values()), has_plan)
-        return outputs
-
-    def _variant(
-        self, program: Program, pattern: _Pattern, forms: Forms, sizes: Mapping[str, int]
-    ) -> StagedModel | None:
-        if pattern.failures >= _MAX_FAILURES:
-            return None
-        found = next((model for model in pattern.variants if model.serves(sizes)), None)
-        if found is None and pattern.expansions < _MAX_VARIANTS:
-            model = StagedModel(expand_bounded(program, forms, dict(sizes)), dict(sizes))
-            if model.serves(sizes):  # otherwise the sizes are wrong, and the exact call will say so
-                pattern.expansions += 1
-                pattern.variants.append(found := model)
-        return found
-
-    def _note(self, signature: Signature, found: Hashable, has_plan: bool) -> None:
-        self._latest.append((signature, found))
-        own = [sizes for other, sizes in self._latest if other == signature][-RETURNS:]
-        if own.count(found) == RETURNS:
-            self._earned.add(signature)
-            self._latest = deque((x for x in self._latest if x[0] != signature), maxlen=_LATEST)
-        elif has_plan:
-            self._unsettled = {signature, *(other for other, _ in self._latest if other in self._unsettled)}
-
-    def _symbolic(self, signature: Signature) -> tuple[Forms, dict[str, int]]:
+    def symbolic(self, signature: Signature) -> tuple[Forms, dict[str, int]]:
         """The forms with a symbol for each group of axes that vary together, and the values of those.
 
         A size of 0 or 1 stays a number, since operators treat those differently.
@@ -151,6 +95,69 @@ class Direct:
             for name, form in signature[0]
         )
         return tuple(forms), sizes
+
+
+class Direct:
+    """What the calls of a model have shown so far."""
+
+    def __init__(self) -> None:
+        self.obstacle: str | None = None  # why the model could not be padded, the last time that it was tried
+        self._lock = threading.RLock()
+        self._axes, self._exact = _Axes(), 0
+        # The latest calls in buckets, each with all the sizes that it found.
+        self._latest = deque[tuple[Signature, Hashable]](maxlen=_LATEST)
+        self._unsettled: set[Signature] = set()  # their exact plans lacked what the data asked for
+        self._earned: set[Signature] = set()
+        self._patterns: Cache[tuple[Forms, bool], _Pattern] = Cache(_MAX_PATTERNS)
+
+    def skips_plan(self, signature: Signature) -> bool:
+        """Whether the exact plan would likely run a stage in vain."""
+        return bool(self._unsettled) and signature in self._unsettled
+
+    def call(
+        self, program: Program, weights: Weights, arguments: Arguments, has_key: bool, *, has_plan: bool
+    ) -> Sequence[object] | None:
+        """For a call that has no exact plan, or none for its data. None means that it should get one."""
+        signature = arguments.signature
+        if jax.debug_nans.value or jax.debug_infs.value:  # JAX would stop at what the padding holds
+            return None
+        if weights.is_sharded or any(map(is_sharded, arguments.arrays.values())):
+            return None
+        with self._lock:
+            forms, sizes = self._axes.symbolic(signature)
+            if self._exact < EXACT_FIRST or signature in self._earned:
+                self._earned.discard(signature)
+                self._exact += 1
+                return None
+            pattern = self._patterns.add((forms, signature[1]), _Pattern(forms))
+
+        def run(graph: Graph, inputs: Sequence[Tensor]) -> Sequence[jax.Array]:
+            return execute(program, graph, weights, inputs, {})
+
+        outputs = None
+        try:
+            if (model := pattern.variant(program, sizes)) is not None:
+                if KEY in model.slots and not has_key:
+                    program.warn_of_noise()
+                with jax.core.eval_context():
+                    outputs = model.run(arguments.arrays, sizes, run)
+                pattern.failures = max(pattern.failures + (1 if outputs is None else -1), 0)
+        except core.Error as error:
+            self.obstacle, pattern.is_exact = str(error), True
+        with self._lock:
+            self._unsettled.discard(signature)
+            if outputs is not None:
+                self._note(signature, tuple(sizes.values()), has_plan)
+        return outputs
+
+    def _note(self, signature: Signature, found: Hashable, has_plan: bool) -> None:
+        self._latest.append((signature, found))
+        own = [sizes for other, sizes in self._latest if other == signature][-RETURNS:]
+        if own.count(found) == RETURNS:
+            self._earned.add(signature)
+            self._latest = deque((x for x in self._latest if x[0] != signature), maxlen=_LATEST)
+        elif has_plan:
+            self._unsettled = {signature, *(other for other, _ in self._latest if other in self._unsettled)}
 
 
 _DIRECT: weakref.WeakKeyDictionary[Plans, Direct] = weakref.WeakKeyDictionary()

@@ -1,8 +1,7 @@
 """An array that is stored at a bound, with its real sizes beside it."""
 
 from collections.abc import Mapping, Sequence
-from functools import reduce
-from operator import and_, index
+from operator import index
 from typing import NoReturn
 
 import jax
@@ -64,16 +63,12 @@ class Padded:
     def mask(self) -> jax.Array:
         """True on the real part. It has the rank of `data`, and broadcasts to it."""
         batch, rank = np.shape(self.valid), np.ndim(self.data)
-        ones = (1,) * (rank - len(batch))
-        masks = (
-            jnp.expand_dims(
-                jnp.arange(self.data.shape[len(batch) + axis]),
-                [i for i in range(rank) if i != len(batch) + axis],
-            )
-            < jnp.reshape(size, (*batch, *ones))
-            for axis, size in self.sizes.items()
-        )
-        return reduce(and_, masks, jnp.ones((1,) * rank, bool))
+        mask = jnp.ones((1,) * rank, bool)
+        for axis, size in self.sizes.items():
+            place = len(batch) + axis
+            positions = jnp.arange(self.data.shape[place]).reshape(-1, *[1] * (rank - 1 - place))
+            mask &= positions < jnp.reshape(size, (*batch, *[1] * (rank - len(batch))))
+        return mask
 
     def crop(self) -> jax.Array:
         """The real part. It needs concrete sizes, so call it outside `jit` and `vmap`."""
@@ -96,9 +91,8 @@ class Padded:
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, object]], tuple[int, ...]]:
         keys = map(jax.tree_util.GetAttrKey, ("data", "sizes", "valid"))
-        return list(zip(keys, (self.data, tuple(self.sizes.values()), self.valid), strict=True)), tuple(
-            self.sizes
-        )
+        children = self.data, tuple(self.sizes.values()), self.valid
+        return list(zip(keys, children, strict=True)), tuple(self.sizes)
 
     @classmethod
     def tree_unflatten(
@@ -117,10 +111,7 @@ class Padded:
 
 
 jax.export.register_pytree_node_serialization(
-    Padded,
-    serialized_name="onnx2jax.Padded",
-    serialize_auxdata=lambda axes: bytes(axes),
-    deserialize_auxdata=lambda data: tuple(data),
+    Padded, serialized_name="onnx2jax.Padded", serialize_auxdata=bytes, deserialize_auxdata=tuple
 )
 
 

@@ -80,11 +80,8 @@ def _marked(y: Value, valid: Value) -> Value:
     """NaN unless it is valid. By a product, so that gradients are NaN too."""
     if y.dtype in dtypes.STANDARD_FLOATS or y.dtype.kind == "c":
         return y * core.where(valid, core.constant(1, y.dtype), np.nan)
-    return (
-        core.where(valid, y, np.nan)
-        if dtypes.is_float(y.dtype) and np.isnan(np.array(np.nan, y.dtype))
-        else y
-    )
+    has_nan = dtypes.is_float(y.dtype) and np.isnan(np.array(np.nan, y.dtype))
+    return core.where(valid, y, np.nan) if has_nan else y
 
 
 _PROGRAMS: weakref.WeakKeyDictionary[Plans, Cache[_Layout, _PaddedProgram]] = weakref.WeakKeyDictionary()

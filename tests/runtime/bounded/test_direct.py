@@ -120,6 +120,14 @@ def test_a_shape_error_is_not_lost(body, good, bad, message):
         model(normal(bad))
 
 
+def test_wrong_inputs_do_not_turn_the_buckets_off():
+    model = onnx2jax.load(build("y = Reshape(x, pairs)", {"x": normal(1)}, {"pairs": [2, -1]}))
+    for n in range(3, 30, 2):
+        with pytest.raises(onnx2jax.ShapeError):
+            model(normal(n))
+    assert model(normal(6)).shape == (2, 3) and stages(model) == 0
+
+
 def test_an_operator_that_chooses_by_a_size_gets_a_program_for_each_side():
     text = """g (float[n] x) => (float[?] y) <int64[1] five = {5}, int64[1] end = {99}> {
         length = Shape(x)  start = Sub(length, five)  y = Slice(x, start, end)
