@@ -37,7 +37,9 @@ def sub_peak(x: jax.Array, peak: jax.Array) -> jax.Array:
 
 @sub_peak.defjvp
 def _sub_peak_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    return sub_peak(*primals), tangents[0]
+    """Where all of a row is -inf it stays so, rather than turn NaN, so that its exponentials are 0."""
+    x, peak = primals
+    return sub_peak(x, jnp.where(peak == -jnp.inf, 0, peak)), tangents[0]
 
 
 def _shift_right(x: jax.Array, y: jax.Array) -> jax.Array:

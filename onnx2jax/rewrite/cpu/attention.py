@@ -1,7 +1,6 @@
 """The forms of attention on a CPU."""
 
 from collections.abc import Sequence
-from math import inf, nan
 
 from onnx2jax import core
 from onnx2jax.core import Attention, Composite, Dot, Node, Op, Softmax, Value
@@ -39,12 +38,13 @@ def _weighs_by_softmax(op: Op, operands: Sequence[Value]) -> bool:
 
 
 def _divided_late(op: Op, operands: Sequence[Value]) -> Value | None:
-    """A row that is wholly masked is NaN, as its softmax is. It gets there without a NaN in any gradient."""
+    """A row that is wholly masked is NaN, as its softmax is, but puts no NaN into any gradient.
+
+    Only derivatives guard against it, since a select here slows a whole transformer by a tenth.
+    """
     if not _weighs_by_softmax(op, operands):
         return None
     (scores,), values = operands[0].inputs, operands[1]
-    peak = core.reduce_max(scores, -1, keepdims=True)
-    is_masked = core.equal(peak, -inf)
-    powers = core.exp(core.binary("sub_peak", scores, core.where(is_masked, 0, peak)))
-    total = core.where(is_masked, 1, core.reduce_sum(powers, -1, keepdims=True))
-    return core.where(is_masked, nan, core.apply(op, powers, values) / total)
+    powers = core.exp(core.binary("sub_peak", scores, core.reduce_max(scores, -1, keepdims=True)))
+    weighted, total = core.apply(op, powers, values), core.reduce_sum(powers, -1, keepdims=True)
+    return core.with_gradient(weighted / total, weighted / core.where(core.equal(total, 0), 1, total))
