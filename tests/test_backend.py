@@ -80,8 +80,12 @@ def names_of(kind):
 @pytest.mark.filterwarnings("ignore:.*rng_key")
 @pytest.mark.usefixtures("fast_compilation")  # the tests in ops/ compile as users do
 @pytest.mark.parametrize("share", range(SHARES))
-def test_node_cases(suite, share):
+def test_node_cases(suite, share, pytestconfig):
+    """A case that spells out an operator's function body is slow, so only `make fuzz` runs them all."""
     names = names_of("node")[share::SHARES]
+    if pytestconfig.getoption("rounds") == 1:
+        spelled_out = [name for name in names if "_expanded" in name]
+        names = [name for name in names if name not in spelled_out] + spelled_out[::4]
     run_cases(suite, [name for name in names if name not in NOISY_REFERENCES and "FNUZ" not in name])
 
 
