@@ -6,6 +6,7 @@ any spelling of attention, and a large mask that is computed is computed a block
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import groupby
 from math import prod
 from typing import TypeAlias
 
@@ -94,6 +95,7 @@ def _loop(y: Value, axes: Sequence[int], runs: list[_Run], lazy: set[Value]) -> 
     def part_of(x: Value, part: _Part) -> Value:
         if all(run.start is None for axis in part for run in axis):
             return x
+        part = tuple(map(_merged, part))
         if (x, part) not in made:
             needed = _operand_parts(x, part) if x in lazy or isinstance(x.op, core.Broadcast) else None
             made[x, part] = (
@@ -115,6 +117,15 @@ def _loop(y: Value, axes: Sequence[int], runs: list[_Run], lazy: set[Value]) -> 
 
 def _all(size: core.Size) -> tuple[_Run, ...]:
     return (_Run(int(size), int(size)),)
+
+
+def _merged(runs: tuple[_Run, ...]) -> tuple[_Run, ...]:
+    """One spelling for a part of an axis, so that a value which two paths need is computed once."""
+    merged: list[_Run] = []
+    for is_whole, group in groupby(runs, lambda run: run.start is None):
+        own = list(group)
+        merged += _all(prod(run.extent for run in own)) if is_whole else own
+    return tuple(run for run in merged if run.extent != 1)
 
 
 def _shape(part: _Part) -> tuple[int, ...]:

@@ -39,6 +39,12 @@ def test_blocks_equal_the_whole(heads, queries, block, data):
     assert blocked(block, core.softmax(core.tanh(scores / 2) + mask, -1) @ tensor(*heads, 5, 3))
 
 
+def test_scores_that_two_paths_need_are_computed_once():
+    powers = core.exp(core.tanh(tensor(1, 2, 6, 4) @ tensor(1, 2, 4, 5)))
+    (loop,) = blocked(15, powers / core.reduce_sum(powers, -1, True) @ tensor(1, 2, 5, 3))
+    assert sum(isinstance(node.op, core.Dot) for node in loop.body.nodes) == 2
+
+
 def guarded(s):
     p = core.softmax(s, -1)
     return core.where(core.is_nan(p), 0, p)
