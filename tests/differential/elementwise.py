@@ -141,6 +141,8 @@ def narrow_float_cast(c):
     exclude(c.opset < (13 if name == "bfloat16" else 19), "the type is not in this opset")
     x = np.asarray(c.values(c.shape()) * np.float32(c.pick(1e-2, 1, 300, 4e4)))
     saturate = c.flag() if name in names else None
+    rounds_past_the_end = name == "float8_e5m2" and ((abs(x) >= 61440) & (abs(x) < 65536)).any()
+    exclude(rounds_past_the_end and saturate == 0, "ONNX Runtime gives NaN, where infinity is specified")
     narrow = c.node("Cast", x, to=onnx_type(getattr(ml_dtypes, name)), saturate=saturate)
     c.node("Cast", narrow, to=onnx_type("float32"))
 

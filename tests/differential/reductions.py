@@ -19,8 +19,8 @@ def reduce(c):
     exclude(name == "ReduceMean" and x.dtype.kind == "f" and is_of_none, "the mean of none is undefined")
     operand = c.sizes(axes) if c.schema(name).max_input > 1 else None
     keepdims, noop = c.flag(), c.flag()
-    is_plain_exp = name == "ReduceLogSumExp" and noop and not axes
-    exclude(is_plain_exp and (abs(x) > 700).any(), "over no axes, ONNX Runtime's exponential overflows")
+    is_plain_exp = name == "ReduceLogSumExp" and ((noop and not axes) or x.dtype == np.float16)
+    exclude(is_plain_exp and (abs(x) > 700).any(), "ONNX Runtime takes a plain exponential, which overflows")
     c.node(name, x, operand, axes=axes or None, keepdims=keepdims, noop_with_empty_axes=noop)
 
 

@@ -108,3 +108,8 @@ def test_bit_cast():
     check("y = BitCast<to=6>(x)", {"x": x}, opset=26, want=x.view(np.int32))
     with pytest.raises(onnx2jax.ShapeError, match="widths differ"):
         onnx2jax.load(build("y = BitCast<to=5>(x)", {"x": x}, opset=26))
+
+
+def test_a_value_that_rounds_past_the_greatest_e5m2_is_infinite():
+    x, body = np.float32([61439, 61440, -65535]), "z = Cast<to=19, saturate=0>(x)  y = Cast<to=1>(z)"
+    check(body, {"x": x}, want=np.float32([57344, np.inf, -np.inf]))

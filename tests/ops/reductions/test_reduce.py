@@ -130,3 +130,7 @@ def test_mean_of_no_integers():
 def test_an_axis_named_twice_counts_once():
     check_every_reduction("(x, axes)", abs(normal(2, 3, 4)), constants={"axes": [2, 0, -1]})
     check_every_reduction("<axes=[1, 1], keepdims=0>(x)", abs(normal(2, 3, 4)), opset=11)
+
+
+def test_log_sum_exp_of_large_float16_values_is_finite():
+    check("y = ReduceLogSumExp(x)", {"x": np.float16([1000, -500, 1000])}, want=np.float16([1000.5]))
