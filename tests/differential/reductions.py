@@ -108,6 +108,8 @@ def layer_norm(c):
     scale, bias = (c.values(c.pick(x.shape[axis:], c.stretchable(x.shape)), x.dtype) for _ in range(2))
     outputs = c.between(1, c.schema(name).max_output)
     bias = c.maybe(bias) if name == "LayerNormalization" else None
+    is_empty = any(y is not None and y.size == 0 for y in (scale, bias))
+    exclude(is_empty and x.dtype == np.float16, "ONNX Runtime fails on an empty float16 scale or bias")
     c.node(name, x, scale, bias, outputs=outputs, axis=axis, epsilon=_epsilon(c))
 
 
