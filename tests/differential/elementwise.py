@@ -78,6 +78,8 @@ def power(c):
     y = c.values(exponent_shape, c.dtype("Pow", operand=1) if c.opset >= 12 else x.dtype, 4)
     if x.dtype.kind != "f":  # a power that the integer type cannot hold is undefined
         y = np.asarray(np.round(abs(y)).clip(max=9))
+    elif x.dtype == np.float64:  # with x64 off it runs as float32, which a float16 activation would overflow
+        y = np.asarray(y.clip(max=9) if y.dtype.kind == "u" else y.clip(-9, 9))
     c.node("Pow", x, y)
 
 
@@ -141,8 +143,11 @@ def narrow_float_cast(c):
     exclude(c.opset < (13 if name == "bfloat16" else 19), "the type is not in this opset")
     x = np.asarray(c.values(c.shape()) * np.float32(c.pick(1e-2, 1, 300, 4e4)))
     saturate = c.flag() if name in names else None
-    rounds_past_the_end = name == "float8_e5m2" and ((abs(x) >= 61440) & (abs(x) < 65536)).any()
-    exclude(rounds_past_the_end and saturate == 0, "ONNX Runtime gives NaN, where infinity is specified")
+    low, high = {"float8_e5m2": (61440, 65536), "float8_e4m3fn": (480, 496)}.get(name, (0, 0))
+    is_just_over = ((abs(x) >= low) & (abs(x) < high)).any()
+    exclude(
+        is_just_over and saturate == 0, "just over the range, ONNX Runtime departs from the specification"
+    )
     narrow = c.node("Cast", x, to=onnx_type(getattr(ml_dtypes, name)), saturate=saturate)
     c.node("Cast", narrow, to=onnx_type("float32"))
 

@@ -113,3 +113,8 @@ def test_bit_cast():
 def test_a_value_that_rounds_past_the_greatest_e5m2_is_infinite():
     x, body = np.float32([61439, 61440, -65535]), "z = Cast<to=19, saturate=0>(x)  y = Cast<to=1>(z)"
     check(body, {"x": x}, want=np.float32([57344, np.inf, -np.inf]))
+
+
+def test_a_value_that_rounds_past_the_greatest_e4m3_is_nan():
+    x, body = np.float32([464, 465, 490]), "z = Cast<to=17, saturate=0>(x)  y = Cast<to=1>(z)"
+    check(body, {"x": x}, want=np.float32([448, np.nan, np.nan]))
