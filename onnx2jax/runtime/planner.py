@@ -9,7 +9,7 @@ from onnx2jax.core import DynamicShapeError, Graph, Item, Node, Undecided, Value
 from onnx2jax.core.dtypes import Array
 from onnx2jax.expand import Expansion
 from onnx2jax.lowering import sub_byte
-from onnx2jax.runtime.inputs import KEY, Arguments, Slot, is_traced, item_of, types_in
+from onnx2jax.runtime.inputs import KEY, Arguments, Slot, is_traced
 from onnx2jax.runtime.plan import Assembler, Ending, Position, Step, concrete
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.unchecked import Unchecked, mark_failures
@@ -36,11 +36,8 @@ class Planner:
         self.steps = 0
 
     def plan(self) -> Ending:
-        items = self._program.known_items()
-        for name, form in self._arguments.forms.items():
-            values = [core.parameter(type_, name) for type_ in types_in(form)]
-            self._slots.update((x, (name, i)) for i, x in enumerate(values))
-            items[name] = item_of(self._program.accepted[name], form, iter(values))
+        items, slots = self._program.items_for(self._arguments.forms.items())
+        self._slots.update(slots)
         with core.within(core.Scope(self, self._key)):
             graph = self._program.graph
             results = self._expansion.results(graph, self._expansion.run(graph, items))

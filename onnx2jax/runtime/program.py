@@ -27,7 +27,7 @@ from onnx2jax.expand import (
 from onnx2jax.lowering.types import X64_ADVICE
 from onnx2jax.reader import Declared, OnnxGraph, OnnxModel, pruned
 from onnx2jax.runtime.custom import custom_operator
-from onnx2jax.runtime.inputs import Arguments, item_of, types_in
+from onnx2jax.runtime.inputs import Arguments, Form, Slot, item_of, types_in
 from onnx2jax.runtime.options import DeclaredShape, Options
 from onnx2jax.runtime.plan import Plans
 from onnx2jax.runtime.specs import TensorSpec, spec_of
@@ -171,10 +171,9 @@ class Program:
 
     def check_bounds(self) -> None:
         """A name in `bounds=` is a symbol from the expansion at load, or one that a node may make later."""
-        if self.options.bounds:
-            stems = {size_stem(node.name) for node in self.graph.all_nodes()}
-            unknown = [name for name in self.options.bounds if name.rstrip("0123456789") not in stems]
-            check_names("bounds= names an unknown size,", unknown, self.expand_symbolic().symbols)
+        stems = {size_stem(node.name) for node in self.graph.all_nodes()} if self.options.bounds else ()
+        if others := [name for name in self.options.bounds if name.rstrip("0123456789") not in stems]:
+            check_names("bounds= names an unknown size,", others, self.expand_symbolic().symbols)
 
     def known_items(self) -> dict[str, Item]:
         """Weights and constants, by their tensors' names."""
@@ -189,6 +188,15 @@ class Program:
             if declared.name in self.options.constants:
                 items[declared.name] = _constant_item(declared, self.options.constants[declared.name])
         return items
+
+    def items_for(self, forms: Iterable[tuple[str, Form]]) -> tuple[dict[str, Item], dict[Value, Slot]]:
+        """The known items and a call's inputs, and where the call keeps each tensor of those inputs."""
+        items, slots = self.known_items(), dict[Value, Slot]()
+        for name, form in forms:
+            values = [core.parameter(type_, name) for type_ in types_in(form)]
+            slots.update((x, (name, i)) for i, x in enumerate(values))
+            items[name] = item_of(self.accepted[name], form, iter(values))
+        return items, slots
 
     def expand_symbolic(self) -> Symbolic:
         expansion = SymbolicExpansion(self.operators)

@@ -68,10 +68,12 @@ def _computed_amounts(pads: Value, sizes: Sequence[Size]) -> list[Size]:
     """On bounded sizes a symbol cannot be negative, so each is what it adds less what it crops."""
     amounts: list[Size] = []
     for amount, size in zip(core.scalars(pads), cycle(sizes), strict=False):
+        if amount.data is not None:
+            amounts.append(core.element(amount))
+            continue
         added, cropped = (core.read_size(core.maximum(n, 0)) for n in (amount, -amount))
-        if amount.data is None:
-            core.require(size - cropped)
-        amounts.append(added - cropped if amount.data is None else core.element(amount))
+        core.require(size - cropped)
+        amounts.append(added - cropped)
     return amounts
 
 

@@ -11,7 +11,7 @@ from onnx2jax.core import Graph, Item, Undecided, Value
 from onnx2jax.expand import BoundedExpansion
 from onnx2jax.lowering import sub_byte
 from onnx2jax.padding import GuardedGraph
-from onnx2jax.runtime.inputs import KEY, Form, Slot, Tensor, item_of, types_in
+from onnx2jax.runtime.inputs import KEY, Form, Slot, Tensor
 from onnx2jax.runtime.program import Program
 
 Forms: TypeAlias = tuple[tuple[str, Form], ...]  # each input's, with symbols for the sizes that vary
@@ -31,11 +31,8 @@ class BoundedModel:
 def expand_bounded(program: Program, forms: Forms, hints: Mapping[str, int]) -> BoundedModel:
     """`hints` has a typical value of each symbol. It raises Undecided for a node that needs exact sizes."""
     expansion, key = BoundedExpansion(program.operators, hints), core.parameter(core.KEY)
-    items, slots = program.known_items(), {key: KEY}
-    for name, form in forms:
-        values = [core.parameter(type_, name) for type_ in types_in(form)]
-        slots.update((x, (name, i)) for i, x in enumerate(values))
-        items[name] = item_of(program.accepted[name], form, iter(values))
+    items, inputs = program.items_for(forms)
+    slots = {key: KEY, **inputs}
     with expansion.guiding(key):
         results = expansion.results(program.graph, expansion.run(program.graph, items))
     outputs, structure = jax.tree.flatten([_as_tree(program.options.rounded(item)) for item in results])
