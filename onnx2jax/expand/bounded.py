@@ -4,11 +4,12 @@ Nothing is read. A size that depends on data becomes a symbol, defined by the va
 """
 
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from typing import TypeVar
 
 from onnx2jax import core
-from onnx2jax.core import Dim, Item, Size, Undecided, Value
+from onnx2jax.core import Dim, Item, ShapeError, Size, Undecided, Value
 from onnx2jax.core.dim import limits_from
 from onnx2jax.core.dtypes import INT64, Array
 from onnx2jax.core.graph import origin
@@ -16,9 +17,12 @@ from onnx2jax.expand.nodes import Operators, naming
 from onnx2jax.expand.symbolic import SymbolicExpansion
 from onnx2jax.expand.walk import Expansion
 from onnx2jax.padding import TYPICAL, Bounds, Definition, KnownSizes, symbols_of
-from onnx2jax.reader import OnnxNode
+from onnx2jax.reader import OnnxGraph, OnnxNode
 
 _LONG = 400  # characters
+_SPECIAL_SIZES = (1, 0)  # those that a model is likely to treat apart from the rest
+_K = TypeVar("_K")
+_V = TypeVar("_V")
 
 
 class BoundedExpansion(SymbolicExpansion):
@@ -39,6 +43,9 @@ class BoundedExpansion(SymbolicExpansion):
         self.symbols |= dict.fromkeys(hints, 1)
         self._defined: dict[Size, str] = {}  # by what they stand for
         self._scopes: dict[str, object] = {}  # the claims of the loop or branch in which each was defined
+        self._guessed: list[str] = []  # the sizes that data decides, each time that a choice rests on one
+        self._guesses: dict[str, int] = {}  # the typical value of such a size, where it is not its bound
+        self._failed_at = 0  # the position in its graph of the node that last raised a ShapeError
 
     @contextmanager
     def guiding(self, key: Value) -> Iterator[None]:
@@ -49,7 +56,55 @@ class BoundedExpansion(SymbolicExpansion):
         finally:
             core.guide.reset(token)
 
+    def run(self, graph: OnnxGraph, given: Mapping[str, Item]) -> ChainMap[str, Item]:
+        """Expands `graph`, and guesses again where a guess at a size that data decides makes it fail.
+
+        The first guess is the size's bound. That may choose a path on which the model cannot run at all,
+        such as a faulty branch for a rare case. A new guess is kept if the expansion gets further with it.
+        """
+        restorers, first_guess, outer = self._checkpoint(), len(self._guessed), self._guesses
+        untried: list[dict[str, int]] = []
+        furthest = -1
+        try:
+            while True:
+                try:
+                    return super().run(graph, given)
+                except ShapeError as error:
+                    if self._failed_at > furthest:
+                        furthest, message = self._failed_at, str(error)
+                        names = dict.fromkeys(self._guessed[first_guess:])
+                        untried = [self._guesses | {x: n} for x in names for n in reversed(_SPECIAL_SIZES)]
+                    if not untried:
+                        raise ShapeError(message) from error.__cause__
+                self._guesses = untried.pop()
+                for restore in restorers:
+                    restore()
+        finally:
+            self._guesses = outer
+
+    def _checkpoint(self) -> list[Callable[[], None]]:
+        """Functions that forget every symbol, guard and claim that is recorded from now on."""
+        claims = core.current_scope().claims
+        return [
+            *map(_list_restorer, (self.choices, self.claims, [] if claims is None else claims)),
+            *(_list_restorer(x.names) for x in self.definitions.values()),
+            *(_list_restorer(x.limits) for x in self.definitions.values()),
+            _list_restorer(self._guessed),
+            _dict_restorer(self.definitions),
+            _dict_restorer(self.guards),
+            _dict_restorer(self.symbols),
+            _dict_restorer(self._defined),
+            _dict_restorer(self._scopes),
+        ]
+
     def expand_node(self, node: OnnxNode, items: ChainMap[str, Item]) -> None:
+        try:
+            self._expand_abbreviated(node, items)
+        except ShapeError:
+            self._failed_at = self.frames[-1].position
+            raise
+
+    def _expand_abbreviated(self, node: OnnxNode, items: ChainMap[str, Item]) -> None:
         Expansion.expand_node(self, node, items)
         for name in node.outputs:
             if isinstance(y := items.get(name), Value) and any(len(str(n)) > _LONG for n in y.shape):
@@ -95,7 +150,14 @@ class BoundedExpansion(SymbolicExpansion):
         return self._typical().size(size)
 
     def _typical(self) -> KnownSizes:
-        return KnownSizes(self._hints, self.definitions, Bounds(self._hints, self.definitions, TYPICAL).of)
+        bounds = Bounds(self._hints, self.definitions, TYPICAL)
+
+        def guess(name: str) -> int:
+            if name in self._scopes:
+                self._guessed.append(name)
+            return self._guesses.get(name, bounds.of(name))
+
+        return KnownSizes(self._hints, self.definitions, guess)
 
     def choose(self, condition: Value) -> bool | None:
         try:
@@ -139,3 +201,22 @@ class BoundedExpansion(SymbolicExpansion):
         name = f"bound({size})"
         self.definitions.setdefault(name, Definition(None, origin.get(), [], [size]))
         return core.symbol(name)
+
+
+def _list_restorer(items: list[_V]) -> Callable[[], None]:
+    length = len(items)
+
+    def restore() -> None:
+        del items[length:]
+
+    return restore
+
+
+def _dict_restorer(table: dict[_K, _V]) -> Callable[[], None]:
+    saved = dict(table)
+
+    def restore() -> None:
+        table.clear()
+        table.update(saved)
+
+    return restore

@@ -119,6 +119,27 @@ def test_branches_of_two_ranks_are_served_one_at_a_time():
     assert [bool(model.padded(poisoned(normal(n), {0: 3})).valid) for n in (1, 2, 3)] == [False, True, True]
 
 
+# Each runs only if x has this many positive elements: otherwise the Concat gets operands of two ranks.
+ONLY_ONE_COUNT = {
+    0: "n = Size(p)  c = Greater(n, first)  " + branches("a = Unsqueeze(x, origin)", "b = Neg(x)"),
+    1: "q = Squeeze(p)  r = Unsqueeze(q, origin)  y = Concat<axis=0>(r, x)",
+}
+
+
+@pytest.mark.parametrize("in_a_branch", [False, True])
+@pytest.mark.parametrize("count", ONLY_ONE_COUNT)
+def test_a_choice_by_a_count_avoids_a_path_that_cannot_run(count, in_a_branch):
+    body = f"{POSITIVE}  {ONLY_ONE_COUNT[count]}  z = Concat<axis=0>(y, x)"
+    if in_a_branch:
+        body = f"""o = If(flag) <
+            then_branch = t () => (z) {{ {body} }}, else_branch = e () => (w) {{ w = Tile(x, two) }}
+        >"""
+    text = f"g (float[n] x, bool flag) => ({'o' if in_a_branch else 'z'}) {CONSTANTS} {{ {body} }}"
+    x, flag = f32([-1, -2, count - 0.5]), np.array(True)
+    compare(text, [[x, flag], [x[1:], flag]])
+    assert not load(text).padded(poisoned(f32([1, 2, 3]), {0: 6}), flag).valid
+
+
 def test_a_size_that_changes_between_trips_is_refused():
     body = f"n = Size(x)  {GROW}"
     with pytest.raises(onnx2jax.DynamicShapeError, match=r'"grow".*the state changes shape'):

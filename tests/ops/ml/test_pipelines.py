@@ -12,6 +12,7 @@ from sklearn.pipeline import make_pipeline
 import onnx2jax
 from tests.models import assert_close, onnxruntime, rng
 from tests.ops.text.packages import either_package, without_re2  # noqa: F401
+from tests.padded import check_padded
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -49,6 +50,14 @@ def test_classifiers(classifier, y):
 )
 def test_regressors_after_an_imputer(regressor):
     check_pipeline(make_pipeline(impute.SimpleImputer(), regressor), np.where(X > 1.5, np.nan, X), TARGET)
+
+
+def test_an_imputer_by_neighbours_is_padded():
+    """Its file has a branch that cannot run, for a row with no value at all."""
+    x = X[:20, :2].copy()
+    x[::3, 0] = x[1::3, 1] = np.nan
+    model = to_onnx(impute.KNNImputer(n_neighbors=3).fit(x), x[:1])
+    check_padded(model, {"X": x[:5]}, {"X": {0: 8}})
 
 
 @pytest.mark.parametrize("x", [np.stack([TWO, THREE], 1).astype(object), (X[:, :2] * 2).astype(np.int64)])
