@@ -54,7 +54,7 @@ def reach_leaves(x: Value, forest: Forest) -> tuple[Value, Array]:
     first_slots = np.where(nodes < count, 2 * nodes, np.arange(len(nodes)))
     links = _pair_table(first_slots, columns[branch])
     limits = _round_down(np.where(negated, -forest.thresholds, forest.thresholds), x.dtype)
-    thresholds = core.constant(np.append(limits, 0)[branch], x.dtype)
+    thresholds = core.constant(np.pad(limits, (0, 1))[branch], x.dtype)
     with_sets = _set_tests(forest, nan_passes, branch, x.dtype)
     rows = core.iota(x.shape[0], INT32)
 
@@ -104,7 +104,7 @@ def _columns(x: Value, features: Array, negated: Array, nan_passes: Array) -> tu
         table = core.where(core.constant(forms[:, 1:2] > 0), -table, table)
     if nan_passes.any():
         table = core.where(core.constant(forms[:, 2:3] > 0) & core.is_nan(table), -np.inf, table)
-    return core.pad_axis(table, 0, 0, 1, 1), np.append(columns, len(forms))
+    return core.pad_axis(table, 0, 0, 1, 1), np.append(columns, [len(forms)])
 
 
 def _pair_table(high: Array, low: Array) -> Callable[[Value], tuple[Value, Value]]:

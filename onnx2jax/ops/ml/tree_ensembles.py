@@ -193,12 +193,12 @@ def _member_rows(values: Array | None, count: int) -> Array:
     """Sets that are separated by NaN, as rows that are padded with it."""
     flat = _numbers((), values)
     if flat.size and not np.isnan(flat[-1]):
-        flat = np.append(flat, np.nan)
+        flat = np.append(flat, [np.nan])
     (ends,) = np.nonzero(np.isnan(flat))
     if len(ends) < count:
         raise InvalidModelError(f"membership_values has {len(ends)} sets, but {count} nodes need one")
     ends = ends[:count]
-    starts = np.append(0, ends + 1)[:-1]
+    starts = np.append([0], ends + 1)[:-1]
     offsets = np.arange((ends - starts).max(initial=0))
     return np.asarray(flat[np.minimum(starts[:, None] + offsets, ends[:, None])])
 

@@ -85,8 +85,8 @@ def _count_integers(x: Value, grams: Sequence[_Grams], width: int, *, only_once:
         items = [core.gather(x, [core.minimum(place, length - 1)], 1, in_range=True) for place in places]
         found = core.where(places[-1] < length, find_rows(items, group.items), count)
         # One more entry, for no match, has a column that the scatter drops.
-        column = core.gather(core.constant(np.append(group.columns, width), INT32), [found], in_range=True)
-        weight = core.gather(core.constant(np.append(group.weights, 0), FLOAT32), [found], in_range=True)
+        column = core.gather(core.constant(np.append(group.columns, [width]), INT32), [found], in_range=True)
+        weight = core.gather(core.constant(np.pad(group.weights, (0, 1)), FLOAT32), [found], in_range=True)
         y = core.scatter(y, [column], weight, 1, batch=1, mode="set" if only_once else "add")
     return y
 
