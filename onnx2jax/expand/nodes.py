@@ -41,6 +41,11 @@ def check_supported(graph: OnnxGraph, custom: Operators) -> None:
     for node in missing:
         if node.domain == MICROSOFT and node.op_type in _SEARCHES:
             raise _search_error(node)
+        if node.domain == f"{MICROSOFT}.nchwc":
+            raise UnsupportedError(
+                f"{node}: ONNX Runtime saved this file in a layout for one processor. Load the original "
+                "file, or save it with graph_optimization_level set to ORT_ENABLE_EXTENDED"
+            )
     counts = Counter(node.operator for node in missing)
     lines = []
     for node in {node.operator: node for node in reversed(missing)}.values():

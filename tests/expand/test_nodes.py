@@ -125,3 +125,10 @@ def test_a_crash_fails_a_test_that_accepts_refusals(body):
 def test_a_built_in_search_says_what_to_export_instead(operator, task):
     with pytest.raises(onnx2jax.UnsupportedError, match=rf"--task {task}-with-past .*onnx2jax\.Decoder"):
         onnx2jax.load(build(f"y = com.microsoft.{operator}(x)", {"x": np.zeros((1, 2), np.int32)}))
+
+
+def test_a_file_for_one_processor_says_how_to_save_it():
+    proto = build("y = com.microsoft.nchwc.ReorderInput(x)", {"x": np.zeros((1, 8, 2, 2), np.float32)})
+    proto.opset_import.add(domain="com.microsoft.nchwc", version=1)
+    with pytest.raises(onnx2jax.UnsupportedError, match=r"ReorderInput.*ORT_ENABLE_EXTENDED"):
+        onnx2jax.load(proto)
