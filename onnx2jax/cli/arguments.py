@@ -113,7 +113,7 @@ def load_model(
 
 
 def assignments(dims: Sequence[str]) -> dict[str, str]:
-    """From each NAME=SIZE of `--dim`."""
+    """The text of each size by its name, from the NAME=SIZE values of `--dim`."""
     parts = [text.rpartition("=") for text in dims]
     for text, (name, _, size) in zip(dims, parts, strict=True):
         if not name or not size:
@@ -122,7 +122,7 @@ def assignments(dims: Sequence[str]) -> dict[str, str]:
 
 
 def ranges(dims: Sequence[str]) -> dict[str, range]:
-    """From each NAME=LOW:HIGH[:STEP] of `--dim`. HIGH is included."""
+    """The sizes to sweep by their names, from the NAME=LOW:HIGH[:STEP] values of `--dim`, HIGH included."""
     return {name: _range(name, text) for name, text in assignments(dims).items() if ":" in text}
 
 
@@ -150,7 +150,7 @@ def sizes_for(program: Program, dims: Sequence[str], given: Mapping[str, object]
 
 
 def given_inputs(specs: Sequence[TensorSpec], sources: Sequence[str]) -> dict[str, object]:
-    """Those in the `sources`, in the types that the model declares."""
+    """The inputs that the files in `sources` hold, converted to the types that the model declares."""
     inputs = read_inputs(sources, specs)
     for spec in specs:
         if isinstance(array := inputs.get(spec.name), np.ndarray) and spec.dtype is not None:
@@ -164,7 +164,7 @@ def given_inputs(specs: Sequence[TensorSpec], sources: Sequence[str]) -> dict[st
 def gather_inputs(
     model: Model, sources: Sequence[str], dims: Sequence[str], seed: int = 0
 ) -> dict[str, object]:
-    """Those in the `sources`, and generated ones for the rest."""
+    """A value for each input: read from the files in `sources`, or else generated."""
     inputs = given_inputs(model.inputs, sources)
     sizes = sizes_for(model._program, dims, inputs)
     missing = [spec for spec in model.inputs if spec.name not in inputs]
@@ -186,7 +186,7 @@ def inputs_of(model: Model, args: argparse.Namespace) -> dict[str, object]:
 
 @contextmanager
 def advising(advice: str) -> Iterator[None]:
-    """Adds to a ShapeError which option may mend it."""
+    """Appends `advice`, such as which option to change, to a ShapeError that is raised inside."""
     try:
         yield
     except ShapeError as error:
@@ -194,6 +194,9 @@ def advising(advice: str) -> Iterator[None]:
 
 
 def doubting_inputs(args: argparse.Namespace) -> AbstractContextManager[None]:
-    """For a model's first call. A signature does not tell all that the model needs of its inputs."""
+    """Adds to a ShapeError that the generated inputs may be to blame, unless the user gave inputs.
+
+    A signature does not tell all that a model needs of its inputs, so its first call may fail.
+    """
     advice = "The generated inputs may not suit this model: choose sizes with --dim, or give inputs with -i"
     return nullcontext() if args.input else advising(advice)

@@ -136,13 +136,13 @@ def _stream(
 def _comparison(
     peer: Engine, seconds: float, ratio: float, error: float
 ) -> tuple[list[list[str]], dict[str, object]]:
-    """As rows of a table, and as data."""
+    """The other engine's latency, the time ratio and the difference, as table rows and as JSON data."""
     rows = [[peer.name, duration(seconds)], ["time ratio", f"{ratio:.2f}"], ["difference", f"{error:.1e}"]]
     return rows, {"name": peer.name, "latency": seconds, "time_ratio": ratio, "difference": error}
 
 
 def _peer(args: argparse.Namespace, inputs: Mapping[str, object], device: jax.Device) -> Engine | None:
-    """ONNX Runtime, if it can run this."""
+    """A session of ONNX Runtime, or None if it is not installed or cannot run these inputs."""
     if not reference.has_onnxruntime():
         console.note("for a comparison, pip install onnxruntime")
         return None

@@ -63,7 +63,7 @@ def _worded(error: float) -> str:
 def _search(
     args: argparse.Namespace, inputs: Mapping[str, object], wrong: Sequence[str]
 ) -> tuple[dict[str, object] | None, str]:
-    """The first node that differs, as data and in words."""
+    """Finds the first node that differs, and returns it as JSON data and as a sentence."""
     try:
         found = _first_difference(args, inputs, wrong)
     except Error as failure:
@@ -78,7 +78,10 @@ def _search(
 def _first_difference(
     args: argparse.Namespace, inputs: Mapping[str, object], wrong: Sequence[str]
 ) -> tuple[OnnxNode, str, float] | None:
-    """Runs both engines again, with every tensor that leads to the `wrong` ones as an output."""
+    """The first node whose output differs, with that output's name and its error.
+
+    It runs both engines again, with every tensor that leads to the `wrong` ones as an output.
+    """
     graph = pruned(replace(read_model(args.model)[0].graph, outputs=tuple(map(Declared, wrong))))
     outside_functions = {name for node in parse(args.model)[0].graph.node for name in node.output if name}
     makers = {name: node for node in graph.nodes for name in node.outputs if name in outside_functions}

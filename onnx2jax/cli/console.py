@@ -1,4 +1,4 @@
-"""What is shown. Results go to standard output, all else to standard error, and all of it as plain text."""
+"""Prints plain text: results to standard output, and all else to standard error."""
 
 import json
 import math
@@ -16,7 +16,7 @@ _CLEAR_LINE = "\r\x1b[K"
 
 @dataclass(frozen=True)
 class Report:
-    """A command's result, for programs and for people."""
+    """A command's result, as data for `--json` and as lines of text."""
 
     data: Mapping[str, object]
     lines: Sequence[str]
@@ -29,12 +29,12 @@ def show(lines: Iterable[str]) -> None:
 
 
 def stream(text: str) -> None:
-    """A piece of running text, whose line ends and tabs stay as they are."""
+    """Prints a piece of running text. Control characters are escaped, except line ends and tabs."""
     _write(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda run: plain(run[0]), text))
 
 
 def _write(text: str) -> None:
-    """A character that the output's encoding lacks is escaped, as Python does on standard error."""
+    """Prints to standard output, and escapes any character that its encoding lacks."""
     if sys.stdout is not None:  # or else the process was started with it closed
         encoding = sys.stdout.encoding or "utf-8"
         print(text.encode(encoding, "backslashreplace").decode(encoding), end="", flush=True)
@@ -65,7 +65,7 @@ def one_line(error: BaseException | str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """The first `left` columns are aligned to the left, and the others to the right."""
+    """Lines with aligned columns: the first `left` to the left, and the others to the right."""
     cells = [[plain(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return [

@@ -17,7 +17,10 @@ _MAX_NAMES = 3
 
 
 def _steps(model: Model, sizes: Mapping[str, int], show_rewrites: bool) -> str:
-    """Makes a real call, since where a shape depends on data the graph does too."""
+    """The core graph, or the report of rewrites, for each stage of a call at these sizes.
+
+    It makes a real call, since where a shape depends on data the graph does too.
+    """
     program, target = model._program, target_of(())
     options, arguments = program.options, program.checked(samples.generate(model.inputs, sizes))
     _, steps = run_plan(program, model._weights, arguments, None)

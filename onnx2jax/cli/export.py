@@ -92,7 +92,7 @@ def execute(args: argparse.Namespace) -> Report:
 
 @contextmanager
 def _explaining_jax(sizes: Mapping[str, int]) -> Iterator[None]:
-    """JAX may refuse a symbolic size as late as when it lowers an op for a platform."""
+    """Turns JAX's refusal of a symbolic size into a ShapeError. It may come as late as lowering."""
     try:
         yield
     except (
@@ -112,7 +112,7 @@ def _stored(model: Model) -> dict[str, Array]:
 
 
 def _export(model: Model, sizes: Mapping[str, int], args: argparse.Namespace) -> jax.export.Exported:
-    """The weights are traced, so the file holds each once, whichever forms the platforms want them in."""
+    """Exports the model with traced weights, so the file holds each once, whatever its platforms."""
 
     call: Callable[..., object] = Model.__call__
     axes: list[str] = []

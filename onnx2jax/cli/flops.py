@@ -15,7 +15,7 @@ class Flops:
 
 
 def count_flops(program: Program) -> Flops:
-    """Of the graph as the file has it, before any rewrite. The program's input shapes must be fixed."""
+    """Counts the arithmetic in the graph before any rewrite. The program's input shapes must be fixed."""
     items = program.expand_symbolic().items
     made = [items.get(name) for node in program.graph.nodes for name in node.outputs if name]
     values = [value for item in made for value in core.tensors_in(item)]

@@ -45,7 +45,7 @@ def execute(args: argparse.Namespace) -> Report:
     model = arguments.load_model(args)
     tokenizer = text_files.read_tokenizer(args.model, args.tokenizer)
     stop = args.stop or text_files.special_tokens(args.model, "eos_token_id")
-    prompt, others = tokenizer.encode(args.prompt).ids, arguments.given_inputs(model.inputs, args.input)
+    prompt, others = tokenizer.encode(args.prompt), arguments.given_inputs(model.inputs, args.input)
     names = {x.name for x in model.inputs}
     if _ENCODED in names - others.keys():
         others |= {name: x for name, x in _encoded(args, prompt).items() if name in names}
@@ -53,23 +53,14 @@ def execute(args: argparse.Namespace) -> Report:
     if not (prompt := prompt or text_files.special_tokens(args.model, "bos_token_id")):
         raise InputError("the prompt has no tokens, and no configuration beside the model names a first one")
 
-    from tokenizers.decoders import DecodeStream
-
     decoder = Decoder(model, max(len(prompt) + args.max_tokens, 2))
-    tokens, times, text, stream = (
-        list[int](),
-        [time.perf_counter()],
-        "",
-        DecodeStream(skip_special_tokens=True),
-    )
-    for token in prompt:  # whether a token begins with a space depends on those before it
-        stream.step(tokenizer, token)
+    tokens, times, text, decode = list[int](), [time.perf_counter()], "", tokenizer.decoder_after(prompt)
     for token in _tokens(decoder, prompt, others, sampler, args.max_tokens):
         tokens.append(token)
         times.append(time.perf_counter())
         if token in stop:
             break
-        text += (piece := stream.step(tokenizer, token) or "")
+        text += (piece := decode(token) or "")
         if not args.json:
             console.stream(piece)
     # The first two tokens wait for a compilation each.
@@ -83,7 +74,7 @@ def execute(args: argparse.Namespace) -> Report:
 
 
 def _encoded(args: argparse.Namespace, prompt: list[int]) -> dict[str, object]:
-    """The prompt of a model such as T5 is its encoder's input."""
+    """Runs the encoder of a model such as T5 on the prompt, and returns the decoder's inputs from it."""
     advice = f"Pass the encoder's output with -i {_ENCODED}=FILE"
     if (path := text_files.encoder_path(args.model)) is None:
         raise InputError(f"the model needs an encoder, but there is none beside it. {advice}")

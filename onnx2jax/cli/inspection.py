@@ -147,7 +147,7 @@ def _operators(program: Program) -> Report:
 
 
 def _jit(args: argparse.Namespace, sizes: Mapping[str, int]) -> Report:
-    """Found by tracing, since only a trace shows which of the values that operators ask for they need."""
+    """Reports whether the model can be jitted. Only a trace shows which values it must read."""
     answer, reason = None, None
     try:
         model = arguments.load_model(args)
@@ -164,7 +164,7 @@ def _jit(args: argparse.Namespace, sizes: Mapping[str, int]) -> Report:
 
 
 def _padding(program: Program, sizes: Mapping[str, int]) -> Report:
-    """With every free axis padded at once."""
+    """Reports whether the model can be padded on all its free axes at once, and which bounds it needs."""
     unbounded, reason = [], None
     try:
         check_supported(program.graph, {})

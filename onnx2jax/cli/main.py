@@ -40,7 +40,7 @@ _INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports those signals
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Without `argv` this is the whole process, and so decides what its signals do."""
+    """Runs a command, and returns its exit status. Without `argv` it also sets the process's signals."""
     if argv is None:
         _end_on_signals()
     args = _parser().parse_args(argv)
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _end_on_signals() -> None:
-    """Ctrl-C and a closed pipe end the process at once.
+    """Makes Ctrl-C and a closed pipe end the process at once.
 
     Python would raise an exception instead, and for Ctrl-C only once XLA has finished compiling or running.
     """

@@ -11,7 +11,10 @@ from onnx2jax.reader.skeleton import external_tensors
 
 
 def check_destinations(destinations: Iterable[Path | None], model: Path, inputs: Sequence[Path] = ()) -> None:
-    """A device, such as /dev/null, holds nothing that could be lost."""
+    """Refuses a destination that is named twice, or that is the model, its data or an input.
+
+    A device, such as /dev/null, is allowed, since it holds nothing that could be lost.
+    """
     files = [path for path in destinations if path and (path.is_file() or not path.exists())]
     if len({os.path.realpath(path) for path in files}) < len(files):
         raise InputError(f'"{files[0]}" is named for two results. Give each a file of its own')

@@ -19,7 +19,10 @@ from onnx2jax.runtime.specs import TensorSpec
 
 
 def unbounded_sizes(program: Program, sizes: Mapping[str, int]) -> list[str]:
-    """Those that `Model.padded` needs a bound for, with every free axis padded. Raises if it cannot be."""
+    """The sizes that depend on data and need an entry in `bounds=`, with every free axis padded.
+
+    It raises if the model cannot be padded.
+    """
     typical = {name: max(size, 2) for name, size in sizes.items()}
     model = expand_bounded(program, tuple((x.name, _form(x)) for x in program.signature[0]), typical)
     StagedModel(model, typical).check(typical)

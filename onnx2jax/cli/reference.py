@@ -57,7 +57,7 @@ def reference_engine(path: Path, outputs: Sequence[str] | None = None) -> Engine
 def onnxruntime(
     path: Path, outputs: Sequence[str] | None = None, *, optimize: bool = True, platform: str = "cpu"
 ) -> Engine:
-    """On as many cores as JAX has. For the platform "gpu" it uses CUDA, if its build can.
+    """A session of ONNX Runtime on as many cores as JAX has. For the platform "gpu" it uses CUDA, if it can.
 
     Without `optimize` it is as exact as it can be, and otherwise as fast.
     """
@@ -94,7 +94,7 @@ def _evaluator(path: Path, outputs: Sequence[str] | None) -> Engine:
 
 
 def _with_outputs(path: Path, outputs: Sequence[str] | None) -> tuple[onnx.ModelProto, str]:
-    """The model, and the folder of its external data."""
+    """The model's proto with `outputs` in place of its own, and the folder of its external data."""
     proto, folders = parse(path)
     if outputs is not None:
         declared = {y.name: y for y in proto.graph.output}
@@ -105,7 +105,7 @@ def _with_outputs(path: Path, outputs: Sequence[str] | None) -> tuple[onnx.Model
 
 
 def _resolve_locations(proto: onnx.ModelProto, folders: Sequence[Path]) -> str:
-    """Names each data file from a folder that really holds them all, and gives that folder.
+    """Rewrites each location of external data to a path without links, and returns their common folder.
 
     The other engines refuse links that leave the model's folder, as those of the Hugging Face cache do.
     """
@@ -120,7 +120,7 @@ def _resolve_locations(proto: onnx.ModelProto, folders: Sequence[Path]) -> str:
 
 
 def _drop_accuracy_levels(proto: onnx.ModelProto) -> None:
-    """The attribute lets ONNX Runtime round a product's input, to as few as 8 bits."""
+    """Removes MatMulNBits's `accuracy_level`, which lets ONNX Runtime round its input to as few as 8 bits."""
     for node in (node for holder in holders(proto) for node in holder.nodes):
         if (node.domain, node.op_type) == ("com.microsoft", "MatMulNBits"):
             for attribute in [a for a in node.attribute if a.name == "accuracy_level"]:

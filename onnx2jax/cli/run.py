@@ -51,7 +51,7 @@ def _digest(array: Array) -> dict[str, object]:
 
 
 def _short(x: np.generic) -> object:
-    """With no more digits than its own type holds. A complex number is text, since JSON has none."""
+    """A number for JSON, with no more digits than its type holds. A complex number becomes text."""
     if isinstance(x, np.complexfloating):
         return str(x)
     return float(str(x)) if isinstance(x, np.floating) else x.item()

@@ -75,7 +75,10 @@ def generate(specs: Sequence[TensorSpec], sizes: Mapping[str, int], seed: int = 
 
 
 def _tensor(spec: TensorSpec, sizes: Mapping[str, int], rng: np.random.Generator) -> Array:
-    """Integers are 0 or 1, which index nearly any table. Masks and lengths are all 1, so nothing is empty."""
+    """A generated value for one input.
+
+    Integers are 0 or 1, which index nearly any table. Masks and lengths are all 1, so nothing is empty.
+    """
     shape, dtype = shape_at(spec, sizes), spec.dtype
     assert dtype is not None
     if math.prod(max(size, 1) for size in shape) > _MAX_ELEMENTS:

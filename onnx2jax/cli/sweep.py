@@ -20,7 +20,7 @@ _MAX_CALLS = 4  # at one size: too few for it to look like a size that keeps com
 
 @dataclass(frozen=True)
 class Visit:
-    """The calls at one size, in seconds."""
+    """The seconds that each call at one size took."""
 
     calls: tuple[float, ...]  # all but the last one compiled
 
@@ -57,7 +57,7 @@ def draw(ranges: Mapping[str, range], count: int, seed: int) -> list[dict[str, i
 
 @contextmanager
 def _compilations() -> Iterator[list[str]]:
-    """What JAX compiles meanwhile."""
+    """Yields a list that collects JAX's compilation events while the context is open."""
     events: list[str] = []
 
     def listen(event: str, duration_secs: float, **details: str | int) -> None:
@@ -78,7 +78,7 @@ def _timed(call: Callable[[Inputs], Inputs], inputs: Inputs) -> tuple[float, Inp
 
 
 def visit(model: Model, inputs: Inputs) -> tuple[Visit, Inputs]:
-    """Calls the model, and again only while it compiles. Also gives the first call's outputs."""
+    """Times calls of the model until one compiles nothing. Also returns the first call's outputs."""
     times: list[float] = []
     results: list[Inputs] = []
     with _compilations() as events:

@@ -42,7 +42,10 @@ _REFUSALS = (
 def symbolic_sizes(
     specs: Sequence[TensorSpec], stated: Mapping[str, str], constraints: Sequence[str]
 ) -> dict[str, int]:
-    """`stated` has a number or an expression for some axes. Names that JAX cannot parse are replaced."""
+    """JAX's size for each free axis, which is symbolic unless `stated` gives it a number.
+
+    `stated` may also give an expression. Names that JAX cannot parse are replaced.
+    """
     free = list(dict.fromkeys(symbol for _, _, symbol in samples.free_axes(specs)))
     check_names("the inputs have no free axis", stated, free)
     are_usable = all(x.isascii() and x.isidentifier() and x not in _RESERVED for x in free if x not in stated)
@@ -80,7 +83,10 @@ def _names_in(text: str) -> list[str]:
 
 
 def _comparisons(text: str, meanings: Mapping[str, int]) -> list[str]:
-    """In JAX's symbols and grammar, which has no parentheses, no `<`, and no chains such as `2 <= n <= 8`."""
+    """Translates one `--constraint` into constraints in JAX's symbols and grammar.
+
+    That grammar has no parentheses, no `<`, and no chains such as `2 <= n <= 8`.
+    """
     values: dict[str, int] = {}
 
     def placeholder(match: re.Match[str]) -> str:
@@ -104,7 +110,10 @@ def _comparisons(text: str, meanings: Mapping[str, int]) -> list[str]:
 
 
 def _spelled(left: int, relation: str, right: int) -> str:
-    """JAX replaces the left of `==` by the right, so the left cannot be a number or a symbol of the right."""
+    """The text of one constraint, with the sides of an `==` in an order that JAX accepts.
+
+    JAX replaces the left by the right, so the left cannot be a number or a symbol of the right.
+    """
     if relation == "==" and (isinstance(left, int) or str(left) in _names_in(str(right))):
         left, right = right, left
     return f"{left} {relation} {right}"

@@ -19,7 +19,10 @@ from onnx2jax.runtime.specs import TensorSpec
 
 
 def read_inputs(sources: Sequence[str], specs: Sequence[TensorSpec]) -> dict[str, object]:
-    """Each source is NAME=FILE, an `.npz` or a test data folder, or a file for the first input not given."""
+    """Reads the values of `-i`, and returns them by the names of the inputs.
+
+    Each source is NAME=FILE, an `.npz` or a test data folder, or a file for the first input not given.
+    """
     inputs: dict[str, object] = {}
     for source in sources:
         spec, path = split_source(source, specs)
@@ -83,7 +86,7 @@ def _read_archive(path: Path) -> dict[str, Array]:
 
 
 def _read_array(file: IO[bytes]) -> Array:
-    """In this machine's byte order. The file must end there, or its header is damaged."""
+    """Reads one `.npy` array, in this machine's byte order. Data after it means a damaged header."""
     array = np.lib.format.read_array(file, allow_pickle=False)
     if file.read(1):  # this also has a zip file check its checksum
         raise ValueError(f"there is more data than one array of shape {list(array.shape)}")
@@ -91,7 +94,7 @@ def _read_array(file: IO[bytes]) -> Array:
 
 
 def _read_test_data(folder: Path, specs: Sequence[TensorSpec]) -> dict[str, object]:
-    """Files go to the inputs in order, unless every one of them names an input."""
+    """Reads a folder of input_N.pb files. They go to the inputs in order, unless each names an input."""
     paths = [folder / f"input_{i}.pb" for i in range(len(list(folder.glob("input_*.pb"))))]
     if not 0 < len(paths) <= len(specs):
         raise InputError(f'"{folder}" holds {len(paths)} input_N.pb files, for {len(specs)} inputs')
@@ -116,7 +119,7 @@ def _read_proto(path: Path, spec: TensorSpec) -> object:
 
 
 def key_of(name: str) -> str:
-    """A key is a path in a zip file, so a name that is not a harmless path is percent-encoded."""
+    """A tensor's key in an `.npz` file: its name, percent-encoded unless that is a harmless path."""
     is_harmless = name.isprintable() and not {"", ".."} & set(name.split("/")) and not set(name) & set("\\%")
     return name if is_harmless else quote(name, safe="")
 
@@ -133,7 +136,7 @@ def flattened(name: str, value: object) -> Iterator[tuple[str, Array]]:
 
 
 def portable(array: Array) -> Array:
-    """Strings as Unicode, and the types that NumPy lacks widened without loss."""
+    """The array in a type that `.npy` has: strings become Unicode, and narrow types widen without loss."""
     if array.dtype == dtypes.STRING:
         return array.astype(str)
     if array.dtype.type.__module__ == "ml_dtypes":
@@ -142,7 +145,7 @@ def portable(array: Array) -> Array:
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
-    """As `np.savez` does, which would take the names "file" and "allow_pickle" for its own arguments."""
+    """Writes an `.npz` file. `np.savez` would take the names "file" and "allow_pickle" for its arguments."""
     if path.exists() and not path.is_file():  # zipfile trusts the position, which a device does not keep
         _write_archive(buffer := io.BytesIO(), arrays)
         path.write_bytes(buffer.getbuffer())

@@ -1,4 +1,4 @@
-"""A model under `jit`, from its signature alone."""
+"""Traces a model under `jit` from its signature alone, with no input values."""
 
 from collections.abc import Mapping, Sequence
 
@@ -25,7 +25,7 @@ def _abstract(spec: TensorSpec, sizes: Mapping[str, int]) -> jax.ShapeDtypeStruc
 
 
 def trace(model: Model, sizes: Mapping[str, int]) -> jax.stages.Traced:
-    """With the weights as arguments."""
+    """Traces the model at these sizes, with its weights as arguments."""
 
     def onnx_model(model: Model, inputs: Mapping[str, object]) -> object:
         return list(model.run(inputs).values())

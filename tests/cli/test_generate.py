@@ -3,7 +3,6 @@ from pathlib import Path
 
 import onnx
 import pytest
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.generation import decoders
 from tests.models import build, normal, onnxruntime
@@ -14,9 +13,26 @@ STATES = {"past_0_key": "keys", "past_0_value": "values"}
 
 @pytest.fixture
 def words(cli):
-    tokenizer = Tokenizer(models.WordLevel({word: i for i, word in enumerate(WORDS)}, "zero"))
-    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer.save("tokenizer.json")
+    """A tokenizer whose padding and truncation would each change the prompt."""
+    padding = {
+        "strategy": {"Fixed": 8},
+        "direction": "Right",
+        "pad_id": 0,
+        "pad_type_id": 0,
+        "pad_token": "zero",
+    }
+    settings = {
+        "version": "1.0",
+        "model": {
+            "type": "WordLevel",
+            "vocab": {word: i for i, word in enumerate(WORDS)},
+            "unk_token": "zero",
+        },
+        "pre_tokenizer": {"type": "Whitespace"},
+        "padding": padding,
+        "truncation": {"max_length": 2, "strategy": "LongestFirst", "stride": 0, "direction": "Right"},
+    }
+    Path("tokenizer.json").write_text(json.dumps(settings))
 
 
 def test_it_streams_the_greedy_text_and_stops_where_the_configuration_says(cli, words):
