@@ -13,7 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 def check_wheel(path: Path) -> None:
-    """One top-level package, with every source file: a subpackage missing from pyproject.toml shows here."""
+    """The wheel must hold one top-level package, with every source file and nothing else."""
     with zipfile.ZipFile(path) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
     sources = {"onnx2jax/py.typed"}

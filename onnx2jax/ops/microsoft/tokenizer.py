@@ -6,7 +6,7 @@ from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import STRING, Array
 from onnx2jax.ops.registry import MICROSOFT, operator
 from onnx2jax.ops.text.host_arrays import host_resized, padded
-from onnx2jax.ops.text.regex import Regex, compile_regex
+from onnx2jax.ops.text.regex import Regex
 from onnx2jax.ops.text.strings import check_strings
 
 _START, _END = "\x02", "\x03"
@@ -31,7 +31,7 @@ def tokenizer(
         raise InvalidModelError(
             f"mincharnum is {mincharnum}, but must be positive, and 1 for single characters"
         )
-    patterns = [compile_regex(pattern) for pattern in separators or [tokenexp]]
+    patterns = [Regex(pattern) for pattern in separators or [tokenexp]]
 
     def tokens(text: str) -> list[str]:
         if by_character:

@@ -1,46 +1,19 @@
-"""Regular expressions, which ONNX specifies in the syntax of the RE2 library.
-
-RE2's own package, google-re2, is an optional dependency. If it is not installed, `regex_without_re2.py`
-runs the common patterns.
-"""
+"""Regular expressions, which ONNX specifies in the syntax of the RE2 library."""
 
 from collections.abc import Iterator
-from typing import Protocol
+
+import re2
 
 from onnx2jax.core import InvalidModelError, UnsupportedError
-from onnx2jax.ops.text.regex_without_re2 import PythonRegex
 
 
-class Regex(Protocol):
-    def matches(self, text: str) -> bool:
-        """Whether the whole text matches."""
+class Regex:
+    """A compiled pattern.
 
-    def spans(self, text: str, min_length: int = 0) -> Iterator[tuple[int, int]]:
-        """The matches of at least `min_length` characters, from the left and without overlaps.
-
-        Of those that start at one place, the longest is taken.
-        """
-
-
-def compile_regex(pattern: str) -> Regex:
-    return _Re2Regex(pattern) if _has_re2() else PythonRegex(pattern)
-
-
-def _has_re2() -> bool:
-    """Other packages also install a module named re2. Theirs have no options for the longest match."""
-    try:
-        import re2
-    except ImportError:
-        return False
-    return hasattr(re2, "Options")
-
-
-class _Re2Regex:
-    """RE2 is given UTF-8 bytes. Given a str, it would encode the whole text again for every token."""
+    RE2 is given UTF-8 bytes. Given a str, it would encode the whole text again for every token.
+    """
 
     def __init__(self, pattern: str) -> None:
-        import re2
-
         options = re2.Options()
         options.longest_match, options.never_capture, options.log_errors = True, True, False
         self._pattern = pattern
@@ -53,9 +26,14 @@ class _Re2Regex:
             raise InvalidModelError(f"{pattern!r} is not valid RE2 syntax: {reason}") from None
 
     def matches(self, text: str) -> bool:
+        """Whether the whole text matches."""
         return self._compiled.fullmatch(_encode(text)) is not None
 
     def spans(self, text: str, min_length: int = 0) -> Iterator[tuple[int, int]]:
+        """The start and end of each match of at least `min_length` characters, from the left.
+
+        Matches do not overlap. Of those that start at one place, the longest is taken.
+        """
         data = _encode(text)
         position = 0  # in bytes, like the two ends of a match
         counted_bytes = start = 0  # where the last match began, in bytes and in characters

@@ -9,7 +9,7 @@ from onnx2jax.core import Value
 from onnx2jax.core.dtypes import BOOL, INT64, STRING, Array, DType
 from onnx2jax.ops.registry import operator
 from onnx2jax.ops.text.host_arrays import host_array, host_resized, padded
-from onnx2jax.ops.text.regex import compile_regex
+from onnx2jax.ops.text.regex import Regex
 
 
 def check_strings(name: str, x: Value) -> None:
@@ -34,7 +34,7 @@ def string_concat(x: Value, y: Value) -> Value:
 @operator("RegexFullMatch", since=20)
 def regex_full_match(x: Value, *, pattern: str = "") -> Value:
     check_strings("RegexFullMatch", x)
-    return _each(compile_regex(pattern).matches, x, BOOL)
+    return _each(Regex(pattern).matches, x, BOOL)
 
 
 @operator("StringSplit", since=20)

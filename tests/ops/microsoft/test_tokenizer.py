@@ -2,7 +2,6 @@ import pytest
 
 import onnx2jax
 from tests.ops.ml.nodes import check_node, load_node, node, strings
-from tests.ops.text.packages import either_package, without_re2  # noqa: F401
 
 TEXTS = strings([["a cat; the  café", ""], ["ab;abc", "x\ny"]])
 
@@ -13,7 +12,6 @@ def tokenizer(**changes):
     )
 
 
-@pytest.mark.usefixtures("either_package")
 @pytest.mark.parametrize("mark", [0, 1])
 @pytest.mark.parametrize(
     "rule",

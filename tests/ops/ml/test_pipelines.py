@@ -11,7 +11,6 @@ from sklearn.pipeline import make_pipeline
 
 import onnx2jax
 from tests.models import assert_close, onnxruntime, rng
-from tests.ops.text.packages import either_package, without_re2  # noqa: F401
 from tests.padded import check_padded
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -66,7 +65,6 @@ def test_encoders(x):
     check_pipeline(make_pipeline(ColumnTransformer(columns), linear_model.Ridge()), x, TARGET)
 
 
-@pytest.mark.usefixtures("either_package")
 def test_text():
     texts = np.array(["The cat sat down.", "A dog, the DOG!", "", "cat and dog sat; the end"], object)
     vectorizer = TfidfVectorizer(ngram_range=(1, 2), stop_words=["the"])
