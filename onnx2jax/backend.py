@@ -39,7 +39,7 @@ def _by_name(names: Sequence[str], inputs: object) -> dict[str, object]:
 
 
 def _known_to(function: Callable[..., object], keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The standard interface hands every backend the same keywords, and has each ignore the others'."""
+    """The `keywords` that `function` takes. The standard interface has a backend ignore all others."""
     if not keywords:
         return {}
     parameters = inspect.signature(function).parameters.values()
@@ -62,7 +62,7 @@ class BackendRep(base.BackendRep):
         self._outputs: Callable[..., tuple[object, ...]] = base.namedtupledict("Outputs", names)
 
     def run(self, inputs: object, **kwargs: Any) -> tuple[object, ...]:
-        """The outputs, in a tuple that names index too.
+        """Runs the model, and returns its outputs in a tuple that can also be indexed by name.
 
         `inputs` is a list in the model's order, a dict by name, or a lone array.
         The keywords of `Model.run` go to it, and others are ignored.
@@ -99,12 +99,12 @@ def is_compatible(model: onnx.ModelProto, device: str = "CPU", **options: Any) -
 def run_model(
     model: onnx.ModelProto, inputs: object, device: str = "CPU", **options: Any
 ) -> tuple[object, ...]:
-    """`prepare`, then one run."""
+    """Load a model and run it once."""
     return prepare(model, device, **options).run(inputs, **options)
 
 
 def _declare(name: str, value: object) -> onnx.ValueInfoProto:
-    """A list of arrays is a sequence, and all else is a tensor."""
+    """A graph input's declaration for `value`. A list of arrays is a sequence, and all else is a tensor."""
     if isinstance(value, list) and value and isinstance(value[0], np.ndarray | jax.Array):
         code = helper.np_dtype_to_tensor_dtype(value[0].dtype)
         return helper.make_tensor_sequence_value_info(name, code, None)

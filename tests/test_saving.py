@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import jax
 import jax.numpy as jnp
@@ -64,9 +65,7 @@ def test_an_interrupted_save_leaves_the_old_files_whole(tmp_path, monkeypatch, e
     monkeypatch.setattr(os, "fsync", fsync)
     with pytest.raises(failure):
         tuned(onnx2jax.load(path)).save(path)
-    after = files_in(tmp_path)
-    assert before.items() <= after.items()
-    assert not [name for name in after if name.endswith(".partial")]
+    assert files_in(tmp_path) == before
 
 
 def test_a_renamed_checkpoint_keeps_its_data(tmp_path, external):
@@ -75,6 +74,71 @@ def test_a_renamed_checkpoint_keeps_its_data(tmp_path, external):
     (tmp_path / "last.onnx").rename(tmp_path / "best.onnx")
     tuned(model).save(tmp_path / "last.onnx")
     assert_close(*onnxruntime(tmp_path / "best.onnx", INPUTS), model(**INPUTS))
+
+
+@pytest.fixture
+def last(tmp_path, monkeypatch):
+    """A saved model with external data."""
+    monkeypatch.setattr(saving, "MAX_INLINE_BYTES", 1000)
+    onnx2jax.load(PROTO).save(path := tmp_path / "lást.onnx")
+    return path
+
+
+def as_text(source, destination):
+    onnx.save(onnx.load(source, load_external_data=False), destination)
+
+
+@pytest.mark.parametrize(
+    ("name", "copy"),
+    [("best.onnx", shutil.copy), (".bak", os.link), ("best.json", as_text), ("best.textproto", as_text)],
+)
+@pytest.mark.parametrize("limit", [1000, 2**30], ids=["external", "inline"])
+def test_a_copied_checkpoint_keeps_its_data(last, monkeypatch, name, copy, limit):
+    model = onnx2jax.load(last)
+    copy(last, best := last.with_name(name))
+    monkeypatch.setattr(saving, "MAX_INLINE_BYTES", limit)
+    tuned(model).save(last)
+    tuned(tuned(model)).save(last)
+    assert len(files_in(last.parent)) == 3 + (limit == 1000)
+    assert_close(onnx2jax.load(best)(**INPUTS), model(**INPUTS), 0)
+
+
+def test_data_that_a_link_leads_to_is_kept(last):
+    (data,) = last.parent.glob("*.data")
+    (link := last.with_name("weights")).symlink_to(data.name)
+    tuned(onnx2jax.load(last)).save(last)
+    assert link.is_file()
+
+
+def test_equal_weights_share_a_data_file_unless_it_has_changed(last):
+    (data,), before = last.parent.glob("*.data"), files_in(last.parent)
+    onnx2jax.load(PROTO).save(last)
+    assert files_in(last.parent) == before
+    shutil.copy(last, last.with_name("best.onnx"))
+    data.write_bytes(changed := bytes(data.stat().st_size))
+    onnx2jax.load(PROTO).save(last)
+    assert data.read_bytes() == changed
+    assert_close(*onnxruntime(last, INPUTS), *onnxruntime(PROTO, INPUTS))
+
+
+@pytest.mark.parametrize("location", ["weights.bin", "weights.pb"])
+def test_the_data_of_another_model_is_not_replaced(tmp_path, location):
+    proto = onnx.ModelProto.FromString(PROTO.SerializeToString())
+    onnx.save(proto, tmp_path / "other.onnx", save_as_external_data=True, location=location)
+    before = files_in(tmp_path)
+    with pytest.raises(onnx2jax.InputError, match=r'weights of "other\.onnx"'):
+        onnx2jax.load(PROTO).save(tmp_path / location)
+    assert files_in(tmp_path) == before
+    for _ in range(2):
+        onnx2jax.load(PROTO).save(tmp_path / "weights")
+
+
+def test_a_read_only_file_is_refused(last):
+    last.chmod(0o444)
+    before = files_in(last.parent)
+    with pytest.raises(OSError, match="read-only"):
+        tuned(onnx2jax.load(last)).save(last)
+    assert files_in(last.parent) == before
 
 
 @pytest.mark.parametrize(

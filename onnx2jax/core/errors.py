@@ -7,7 +7,7 @@ class Error(Exception):
     """The base of all errors that onnx2jax raises."""
 
     def __str__(self) -> str:
-        """A message quotes names from the file."""
+        """The message with control characters escaped, since it quotes names from the file."""
         return "\n".join(map(plain, super().__str__().split("\n")))
 
 

@@ -31,7 +31,10 @@ def unmapped(array: Array) -> Array:
 
 
 class ExternalData:
-    """Of a model whose locations are relative to one of `folders`. A source such as bytes has none."""
+    """Reads a model's external tensors, whose locations are relative to one of `folders`.
+
+    A model that came as bytes has no folder, and so can have no external data.
+    """
 
     def __init__(self, folders: Sequence[Path]) -> None:
         self._folders = [folder.resolve() for folder in folders]
@@ -39,14 +42,14 @@ class ExternalData:
         self._mappings: dict[Path, mmap.mmap] = {}
 
     def file_of(self, tensor: TensorProto) -> Path:
-        """With all links resolved."""
+        """The file that holds the tensor's data, with all links resolved."""
         location = {entry.key: entry.value for entry in tensor.external_data}.get("location", "")
         if location not in self._files:
             self._files[location] = self._locate(location, tensor.name)
         return self._files[location]
 
     def bytes_of(self, tensor: TensorProto, count: int) -> Array:
-        """Memory-mapped, so that a tensor is read only as it is copied to its device."""
+        """The tensor's `count` bytes. They are memory-mapped, and so read only when copied to a device."""
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), int(entries.get("offset") or 0)
         file = self.file_of(tensor)
@@ -72,7 +75,7 @@ class ExternalData:
         return self._mappings.get(file)
 
     def _locate(self, location: str, name: str) -> Path:
-        """A file must resolve inside the model's folders, or among the blobs of the cache that holds it."""
+        """Finds a data file. It must lie in the model's folders, or in the Hugging Face cache's blobs."""
         subject = f'tensor "{name}" is stored in "{location}"'
         if not (folders := self._folders):
             raise InvalidModelError(f"{subject}, but this source has no folder. Load the model by its path")

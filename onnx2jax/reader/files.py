@@ -42,6 +42,9 @@ _FORMATS = {
     rb"\s*ir_version\s*:": "textproto",
 }
 _COMMENTS = re.compile(rb"(\s*#.*)*+")
+_FIELD_TAGS = b"\x08\x12\x1a\x22\x28\x32\x3a"  # of a ModelProto's fields, up to the graph
+_MAX_BYTES = 2**31  # protobuf's limit
+SNIFFED_BYTES = 4096
 
 
 def parse(source: Source) -> tuple[onnx.ModelProto, list[Path]]:
@@ -80,7 +83,7 @@ def parse(source: Source) -> tuple[onnx.ModelProto, list[Path]]:
 
 
 def _folders_of(path: Path) -> list[Path]:
-    """The file's own and, if it is a link, its target's."""
+    """The folder of a model file and, if the file is a link, the folder of its target."""
     return [path.parent, path.resolve().parent]
 
 
@@ -100,7 +103,7 @@ def _base_folders(model: "onnx_ir.Model") -> list[Path]:
 
 
 class MissingModelError(InvalidModelError, FileNotFoundError):
-    """Also a FileNotFoundError, which is what callers of a loader expect to catch."""
+    """The model's file does not exist. It is also a FileNotFoundError, which callers of a loader expect."""
 
 
 def _read(path: Path) -> bytes:
@@ -127,18 +130,29 @@ def _from_bytes(content: bytes, label: str, suffix: str) -> onnx.ModelProto:
         raise
 
 
+def _sniffed(content: bytes) -> str | None:
+    """The format that the first bytes of a model show, if they show one."""
+    start = _COMMENTS.sub(b"", content[:SNIFFED_BYTES], count=1)
+    return next((name for magic, name in _FORMATS.items() if re.match(magic, start)), None)
+
+
+def may_be_model(start: bytes, size: int) -> bool:
+    """Whether a file of `size` bytes that begins with `start` could be a model, in any format."""
+    return 0 < size < _MAX_BYTES and (
+        start[:1] in _FIELD_TAGS or _sniffed(start.removeprefix(codecs.BOM_UTF8)) is not None
+    )
+
+
 def _deserialized(content: bytes, label: str, suffix: str) -> onnx.ModelProto:
-    """The content decides the format, and failing that the file's suffix."""
+    """Parses a model in the format that its content shows, or failing that, its file's suffix."""
     content, registry = content.removeprefix(codecs.BOM_UTF8), onnx.serialization.registry
-    start = _COMMENTS.sub(b"", content[:4096], count=1)
-    sniffed = next((name for magic, name in _FORMATS.items() if re.match(magic, start)), None)
-    form = sniffed or registry.get_format_from_file_extension(suffix.lower()) or "protobuf"
+    form = _sniffed(content) or registry.get_format_from_file_extension(suffix.lower()) or "protobuf"
     try:
         if form == "onnxtxt":  # the registry's reader warns that the format is experimental
             return onnx.parser.parse_model(content.decode())
         proto: onnx.ModelProto = registry.get(form).deserialize_proto(content, onnx.ModelProto())
     except Exception as error:  # each format's parser has errors of its own
-        if len(content) >= 2**31:
+        if len(content) >= _MAX_BYTES:
             raise InvalidModelError(
                 f"{label} is over 2 GiB, which no ONNX file can be. If it holds a model's weights, "
                 "load the .onnx file beside it"

@@ -18,7 +18,11 @@ _FREE_INITIALIZERS = 4  # the IR version from which an initializer need not be a
 
 
 def written(model: OnnxModel, types: Mapping[str, TensorType]) -> ModelProto:
-    """`types` has each weight's. They all become initializers of the main graph, with markers for data."""
+    """The model's proto, with a marker in place of each weight's data.
+
+    `types` has the type of each weight. In a graph that was changed, all weights become initializers of the
+    main graph.
+    """
     original = ModelProto.FromString(model.skeleton)
     if not model.changes:
         return original
@@ -44,7 +48,7 @@ class _Writer:
         self._ends = {x.name: x for x in (*original.input, *original.output)}
 
     def weights(self, proto: GraphProto, types: Mapping[str, TensorType]) -> None:
-        """Tensors that share a weight, as the calls of one function do, are copies of the first."""
+        """Adds an initializer for each weight. Tensors that share a weight become copies of the first."""
         first: dict[str, str] = {}
         for name, weight in self._model.weights.items():
             if first.setdefault(weight, name) != name:
@@ -90,7 +94,7 @@ class _Writer:
 
 
 def _add_called_functions(proto: ModelProto, original: ModelProto) -> None:
-    """Those that `custom_ops` kept from being inlined, and those that they call."""
+    """Copies the functions that `custom_ops` kept from being inlined, and the functions that they call."""
     unused = {(domain_of(f.domain), f.name, f.overload): f for f in original.functions}
     while called := unused.keys() & {
         function_key(node) for holder in holders(proto) for node in holder.nodes
