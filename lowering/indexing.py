@@ -1,4 +1,4 @@
-"""Gathers, scatters and dynamic slices."""
+"""Gathers, scatters, dynamic slices, and the checks on their indices."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,10 +16,16 @@ from onnx2jax.lowering.context import Context, Lowered, lower
 _SCATTERS = {"set": lax.scatter, "add": lax.scatter_add, "max": lax.scatter_max, "min": lax.scatter_min}
 
 
-def _index_vectors(indices: Sequence[jax.Array]) -> jax.Array:
-    """Narrow indices are widened, since JAX compares them with the axis's size in their own type."""
+def _index_vectors(x: jax.Array, indices: Sequence[jax.Array]) -> jax.Array:
+    """The indices into `x`, stacked on a last axis in a form in which JAX sees those out of range.
+
+    JAX compares a narrow index with the axis's size in its own type, and may cut a wide one to 32 bits.
+    """
     stacked = jnp.stack(indices, -1)
-    return stacked if stacked.dtype.itemsize >= 4 else stacked.astype(np.int32)
+    if stacked.dtype.itemsize == 8:
+        beyond = max([2**31 - 1, *(size for size in x.shape if isinstance(size, int))])
+        return jnp.clip(stacked, -1 if dtypes.is_signed(stacked.dtype) else 0, beyond)
+    return stacked if stacked.dtype.itemsize == 4 else stacked.astype(np.int32)
 
 
 def _axes(
@@ -39,6 +45,11 @@ def _missing(dtype: dtypes.DType) -> float:
 
 
 @lower.register
+def _check(op: core.Check, context: Context, x: jax.Array, ok: jax.Array) -> Lowered:
+    return x
+
+
+@lower.register
 def _gather(op: core.Gather, context: Context, x: jax.Array, *indices: jax.Array) -> Lowered:
     kept, indexed, batch = _axes(op, x, indices)
     if 0 in x.shape:
@@ -48,8 +59,10 @@ def _gather(op: core.Gather, context: Context, x: jax.Array, *indices: jax.Array
     numbers = lax.GatherDimensionNumbers(kept, indexed, indexed, batch, batch)
     sizes = [1 if axis in indexed + batch else size for axis, size in enumerate(x.shape)]
     if op.in_range:
-        return lax.gather(x, _index_vectors(indices), numbers, sizes, mode="promise_in_bounds")
-    return lax.gather(x, _index_vectors(indices), numbers, sizes, mode="fill", fill_value=_missing(x.dtype))
+        return lax.gather(x, _index_vectors(x, indices), numbers, sizes, mode="promise_in_bounds")
+    return lax.gather(
+        x, _index_vectors(x, indices), numbers, sizes, mode="fill", fill_value=_missing(x.dtype)
+    )
 
 
 @lower.register
@@ -61,8 +74,8 @@ def _scatter(
     kept, indexed, batch = _axes(op, x, indices)
     numbers = lax.ScatterDimensionNumbers(kept, indexed, indexed, batch, batch)
     if op.mode == "mul":
-        return x * _products(numbers, x.shape, _index_vectors(indices), updates)
-    return _SCATTERS[op.mode](x, _index_vectors(indices), updates, numbers, mode="drop")
+        return x * _products(numbers, x.shape, _index_vectors(x, indices), updates)
+    return _SCATTERS[op.mode](x, _index_vectors(x, indices), updates, numbers, mode="drop")
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))

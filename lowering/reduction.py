@@ -40,7 +40,7 @@ def _reduce(op: core.Reduce, context: Context, x: jax.Array) -> Lowered:
 @lower.register
 def _arg_reduce(op: core.ArgReduce, context: Context, x: jax.Array) -> Lowered:
     x = symbolic.at_least_one(x, [op.axis])
-    return (lax.argmax if op.name == "max" else lax.argmin)(x, op.axis, context.dtype(dtypes.INT64))
+    return (lax.argmax if op.name == "max" else lax.argmin)(x, op.axis, context.dtype(op.dtype))
 
 
 @lower.register
@@ -125,4 +125,4 @@ def _top_k(op: core.TopK, context: Context, x: jax.Array) -> Lowered:
     ranked = jnp.where(x == 0, 0, jnp.where(x != x, np.nan, x)) if dtypes.is_float(x.dtype) else x
     _, indices = lax.top_k(lax.stop_gradient(ranked), context.length(op.k))
     values = jnp.take_along_axis(x, indices, -1, mode="promise_in_bounds")
-    return values, indices.astype(context.dtype(dtypes.INT64))
+    return values, indices.astype(context.dtype(op.dtype))

@@ -171,7 +171,7 @@ from onnx2jax.core.layout import (
 )
 from onnx2jax.core.linear import Conv, ConvTranspose, Det, Dot, Fft, conv, det, dot, fft, matmul
 from onnx2jax.core.packed import WORD_BITS, Pack, PackedDot
-from onnx2jax.core.rebuilding import Rule, RuleMaker, apply_rule, detached, inline, rebuild, replay
+from onnx2jax.core.rebuilding import Rule, RuleMaker, apply_rule, detached, inline, keep_all, rebuild, replay
 from onnx2jax.core.reduction import (
     ArgReduce,
     Axes,
@@ -198,6 +198,7 @@ from onnx2jax.core.reduction import (
     sort,
     top_k,
 )
+from onnx2jax.core.runtime_checks import Check, check, holds_check
 from onnx2jax.core.scope import (
     Resolver,
     Scope,

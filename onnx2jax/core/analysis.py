@@ -1,18 +1,18 @@
 """What can be proved about integers that are only known at run time."""
 
 import math
+from functools import cache
 
 from onnx2jax.core import dtypes
 from onnx2jax.core.dim import Dim, Size, symbol
-from onnx2jax.core.elementwise import Binary, Convert, Select, Unary
-from onnx2jax.core.graph import Parameter, Value, holds_dims
-from onnx2jax.core.indexing import Gather
-from onnx2jax.core.layout import Broadcast, Concat, Pad, Reshape, Reverse, Slice, Transpose
+from onnx2jax.core.elementwise import Binary, Convert
+from onnx2jax.core.graph import Parameter, Value
+from onnx2jax.core.intervals import Interval, result_range, whole_range
+from onnx2jax.core.layout import Broadcast, Concat, Reshape, Slice
+from onnx2jax.core.runtime_checks import Check
 
 _DEPTH = 12
 _RUNTIME = "\0"  # begins the names of symbols that stand for run-time values
-
-Interval = tuple[float, float]
 
 
 def element(x: Value, index: int = 0, depth: int = _DEPTH) -> Size:
@@ -21,6 +21,8 @@ def element(x: Value, index: int = 0, depth: int = _DEPTH) -> Size:
         known = x.data.flat[index]
         return known if isinstance(known, Dim) else int(known)
     inputs = x.node.inputs
+    if isinstance(x.op, Check):
+        return element(inputs[0], index, depth)
     if depth and x.rank <= 1 and all(y.rank <= 1 and y.dtype in (dtypes.INT32, dtypes.INT64) for y in inputs):
         match x.op:
             case Reshape() | Convert(dtypes.INT64 | dtypes.INT32):
@@ -52,28 +54,14 @@ def difference(a: Value, b: Value) -> Size | None:
     return result if is_size(result) else None
 
 
-def value_range(x: Value, depth: int = _DEPTH) -> Interval:
-    """Bounds on the elements of an integer tensor, from the types it was converted from."""
-    whole = dtypes.finite_range(x.dtype)
-    if x.data is not None and x.data.size and not holds_dims(x):
-        return int(x.data.min()), int(x.data.max())
-    if not depth or not all(dtypes.is_integer(y.dtype) for y in x.node.inputs[isinstance(x.op, Select) :]):
-        return whole
+def value_range(x: Value) -> tuple[int, int]:
+    """The least and the greatest element that an integer tensor can have, judged by the ops that made it."""
 
-    def operand(index: int) -> Interval:
-        return value_range(x.node.inputs[index], depth - 1)
+    @cache
+    def search(y: Value, depth: int) -> Interval:
+        if not depth:
+            return whole_range(y.dtype)
+        return result_range(y, lambda operand: search(operand, depth - 1), lambda _: True)
 
-    match x.op:
-        case Convert() | Reshape() | Transpose() | Broadcast() | Slice() | Reverse() | Gather(in_range=True):
-            low, high = operand(0)
-        case Pad() | Select():
-            (a, b), (c, d) = operand(-2), operand(-1)
-            low, high = min(a, c), max(b, d)
-        case Unary("neg"):
-            low, high = -operand(0)[1], -operand(0)[0]
-        case Binary("add" | "sub" as name):
-            (a, b), (c, d) = operand(0), operand(1)
-            low, high = (a + c, b + d) if name == "add" else (a - d, b - c)
-        case _:
-            return whole
-    return (low, high) if whole[0] <= low and high <= whole[1] else whole
+    found = search(x, _DEPTH)
+    return found.low, found.high

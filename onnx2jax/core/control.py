@@ -2,7 +2,8 @@
 
 A body is a Graph whose inputs are its own parameters and then the outer values it uses, which are
 the node's last operands. Tracing leaves outside the body whatever need not be inside: work that is
-the same in every iteration, and work on weights alone, unless that could spoil their gradient.
+the same in every iteration, and work on weights alone, unless that could spoil their gradient. A run-time
+check stays inside, since it must count only if the body runs.
 """
 
 from collections.abc import Callable, Container, Sequence
@@ -31,6 +32,7 @@ from onnx2jax.core.graph import (
 )
 from onnx2jax.core.layout import Broadcast, reshape
 from onnx2jax.core.linear import Det
+from onnx2jax.core.runtime_checks import holds_check
 from onnx2jax.core.sources import Iota, parameter
 
 Body: TypeAlias = Callable[..., Sequence[Value]]
@@ -132,17 +134,17 @@ def _captures(outputs: Sequence[Value], is_inside: Callable[[Node], bool]) -> tu
 
 
 def close_body(parameters: Sequence[Value], outputs: Sequence[Value]) -> Graph:
-    """The graph of what depends on `parameters`."""
+    """The graph of what depends on `parameters`, or on a check that was made after them."""
     inside = {x.node for x in parameters}
     start = min((node.serial for node in inside), default=next_serial())
     for node in ancestors(outputs, among=lambda node: node.serial > start):
-        if any(x.node in inside for x in node.inputs):
+        if any(x.node in inside for x in node.inputs) or holds_check(node):
             inside.add(node)
     return Graph((*parameters, *_captures(outputs, inside.__contains__)), tuple(outputs))
 
 
 def is_singular(node: Node) -> bool:
-    """Whether its derivative may be infinite or NaN at finite operands."""
+    """True if the node's derivative may be infinite or NaN at finite operands."""
     match node.op:
         case Unary(name) | Binary(name):
             return name in _SINGULAR or name == "div"
@@ -150,7 +152,10 @@ def is_singular(node: Node) -> bool:
 
 
 def _may_spoil_gradient(node: Node) -> bool:
-    """Outside a branch that is not taken it would get a gradient of 0, and 0 times infinity is NaN."""
+    """True for a singular function of a param, which must stay in its branch.
+
+    Outside a branch that is not taken it would get a gradient of 0, and 0 times infinity is NaN.
+    """
     operands = node.inputs[node.op == Binary("div") :] if is_singular(node) else ()
     return any(isinstance(source.op, Weight) and source.op.is_param for source in ancestors(operands))
 
@@ -165,7 +170,8 @@ def join_branches(
     """A Cond of the values made since the serial `start`, and of the older nodes in `reused`."""
     outputs, inside = [*if_true, *if_false], set[Node]()
     for node in ancestors(outputs, among=lambda node: node.serial > start or node in reused):
-        if any(x.node.varies or x.node in inside for x in node.inputs) or _may_spoil_gradient(node):
+        depends = any(x.node.varies or x.node in inside for x in node.inputs)
+        if depends or holds_check(node) or _may_spoil_gradient(node):
             inside.add(node)
     captures = _captures(outputs, inside.__contains__)
     op = Cond(Graph(captures, tuple(if_true)), Graph(captures, tuple(if_false)))
@@ -178,7 +184,7 @@ def cond(predicate: Value, if_true: Body, if_false: Body, reused: Container[Node
 
 
 def while_loop(body: Body, state: Sequence[Value]) -> tuple[Value, ...]:
-    """See While. `body(*state)` returns the next state."""
+    """Builds a While. `body(*state)` returns the next state."""
     parameters = [parameter(x.type) for x in state]
     graph = close_body(parameters, body(*parameters))
     return apply_many(While(graph), *state, *graph.inputs[len(parameters) :])
@@ -192,7 +198,7 @@ def scan(
     reverse: bool = False,
     recompute: bool = False,
 ) -> tuple[Value, ...]:
-    """See Scan. `body(*state, *slices)` returns `[*next_state, *output_slices]`."""
+    """Builds a Scan. `body(*state, *slices)` returns `[*next_state, *output_slices]`."""
     parameters = [parameter(x.type) for x in state] + [
         parameter(TensorType(x.dtype, x.shape[1:])) for x in xs
     ]
@@ -202,7 +208,7 @@ def scan(
 
 
 def grad(function: Body, xs: Sequence[Value]) -> tuple[Value, ...]:
-    """See Grad."""
+    """The gradient of the sum of the one result of `function`, with respect to each of `xs`."""
     parameters = [parameter(x.type) for x in xs]
     graph = close_body(parameters, function(*parameters))
     return apply_many(Grad(graph, len(xs)), *xs, *graph.inputs[len(parameters) :])

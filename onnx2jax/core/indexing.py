@@ -9,7 +9,7 @@ import numpy as np
 from onnx2jax.core.checks import check_shape, common_dtype, common_shape, normalize_axis
 from onnx2jax.core.dim import Shape, Size, exceeds
 from onnx2jax.core.dtypes import INT64, Array, DType, is_signed
-from onnx2jax.core.elementwise import broadcast_together, check_kind, convert, equal, where
+from onnx2jax.core.elementwise import broadcast_together, check_kind, clip, convert, equal, where
 from onnx2jax.core.errors import ShapeError
 from onnx2jax.core.graph import Op, TensorType, Value, apply, holds_dims
 from onnx2jax.core.layout import along, replaced, reshape, unsqueeze
@@ -151,7 +151,9 @@ def wrap_index(index: Value, size: Size) -> Value:
     if not is_signed(index.dtype):
         return index
     index = index if index.dtype.itemsize >= 4 else convert(index, INT64)
-    return where(index < 0, index + size, index)
+    # Only the negative side is summed, so that the sum provably fits wherever the index does.
+    negative = index if index.data is not None else clip(index, -size - 1, -1)
+    return where(index < 0, negative + size, index)
 
 
 def take(x: Value, index: Value, axis: int = 0) -> Value:

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from onnx2jax.core.composites import Composite
 from onnx2jax.core.control import Body, Cond, Grad, Scan, While, cond, grad, scan, while_loop
 from onnx2jax.core.graph import Graph, Node, Op, Parameter, Value, apply_many, origin
+from onnx2jax.core.runtime_checks import holds_check
 from onnx2jax.core.sources import parameter
 
 # From an old node and its new operands, its new results, or None to keep the op.
@@ -20,7 +21,7 @@ _WITH_BODIES = (Cond, While, Scan, Grad)
 
 
 def apply_rule(graph: Graph, make_rule: RuleMaker) -> Graph:
-    """A graph that does not change stays the same object, which keeps what it knows of its nodes."""
+    """The graph rebuilt through a rule. If nothing changes it is the same object, with its cached facts."""
     outputs = tuple(replay(graph, graph.inputs, make_rule))
     return graph if outputs == graph.outputs else Graph(graph.inputs, outputs)
 
@@ -47,9 +48,13 @@ def replay(graph: Graph, inputs: Sequence[Value], make_rule: RuleMaker = keep_al
 
 
 def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequence[Value]:
-    """The same op on new operands. Bodies go through the rule, and are traced anew to hoist work."""
+    """The same op on new operands. Bodies go through the rule, and are traced anew to hoist work.
+
+    A check is always made anew, since an older node would count as lying outside the body being traced.
+    """
     if not isinstance(node.op, _WITH_BODIES):
-        return node.outputs if tuple(operands) == node.inputs else apply_many(node.op, *operands)
+        is_same = tuple(operands) == node.inputs and not holds_check(node)
+        return node.outputs if is_same else apply_many(node.op, *operands)
 
     def body(graph: Graph, own: int) -> Body:
         outer = operands[len(operands) - len(graph.inputs) + own :]
@@ -89,7 +94,7 @@ def inline(
 
 
 def detached(graph: Graph) -> Graph:
-    """With parameters for inputs, so that it holds on to nothing outside and no rule looks past them."""
+    """The graph with parameters for inputs, so that it holds nothing outside and no rule looks past them."""
     if all(isinstance(x.op, Parameter) for x in graph.inputs):
         return graph
     inputs = tuple(parameter(x.type) for x in graph.inputs)

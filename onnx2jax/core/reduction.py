@@ -62,13 +62,14 @@ class ArgReduce(Op):
 
     name: Literal["max", "min"]
     axis: int
+    dtype: dtypes.DType = INT64
 
     def infer(self, *operands: TensorType) -> TensorType:
         (x,) = operands
         check_kind(f"arg{self.name}", x, "bif")
         if exceeds(1, x.shape[self.axis]):
             raise ShapeError(f"axis {self.axis} of {x} is empty, so it has no arg{self.name}")
-        return TensorType(INT64, without(x.shape, [self.axis]))
+        return TensorType(self.dtype, without(x.shape, [self.axis]))
 
 
 @dataclass(frozen=True)
@@ -134,13 +135,14 @@ class TopK(Op):
     """The k greatest along the last axis, descending, and their indices. Ties go to the lower index."""
 
     k: Size
+    dtype: dtypes.DType = INT64  # of the indices
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         (x,) = operands
         if exceeds(self.k, x.shape[-1]):
             raise ShapeError(f"cannot take the top {self.k} of {x.shape[-1]} elements")
         shape: Shape = check_sizes((*x.shape[:-1], self.k))
-        return TensorType(x.dtype, shape), TensorType(INT64, shape)
+        return TensorType(x.dtype, shape), TensorType(self.dtype, shape)
 
 
 def reduce(name: ReduceName, x: Value, axes: Axes = None, keepdims: bool = False) -> Value:

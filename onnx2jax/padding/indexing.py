@@ -16,7 +16,7 @@ def _aligned(p: Padder, op: core.Gather | core.Scatter, x: Value, indices: Seque
 
 
 def _within(p: Padder, index: Value, size: Size) -> Value:
-    """An index into the padding is out of range, as -1 is."""
+    """The index, with -1 wherever it points into the padding, so that it is out of range there."""
     if not p.bounds.varies(size):
         return index
     index = core.convert(index, INT64)
@@ -25,6 +25,14 @@ def _within(p: Padder, index: Value, size: Size) -> Value:
 
 def _one_type(indices: list[Value]) -> list[Value]:
     return [core.convert(x, INT64) for x in indices] if len({x.dtype for x in indices}) > 1 else indices
+
+
+@rule.register
+def _check(op: core.Check, p: Padder, node: Node, x: Part, ok: Part) -> Results:
+    """Nothing fails in the padding, or in a step of a loop that lies in the padding."""
+    shape = node.outputs[0].shape
+    holds = p.filled(Part(p.fit(ok.data, shape), shape), None, True)
+    return core.apply(op, p.fit(x.data, shape), holds if p.active is None else holds | ~p.active)
 
 
 @rule.register

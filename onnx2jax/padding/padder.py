@@ -115,7 +115,7 @@ class Padder:
                 return core.divide_exactly(*(self.fit(x, node.outputs[0].shape) for x in operands))
             if operands[0].dtype == dtypes.FLOAT64 and not self.has_float64 and _rounds(node):
                 raise Undecided("it rounds a float64 that is computed from sizes, which needs jax_enable_x64")
-        if symbols_in(node) or (op.bodies and not isinstance(op, core.Composite)):
+        if symbols_in(node) or core.holds_check(node) or (op.bodies and not isinstance(op, core.Composite)):
             return rule(op, self, node, *parts)
         return core.apply_many(op, *operands) if operands else node.outputs
 
