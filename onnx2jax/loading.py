@@ -33,7 +33,7 @@ def load(
     input_shapes: Mapping[str, Sequence[object]] | None = None,
     precision: str | jax.lax.Precision | None = "highest",
     dtype: DTypeLike | None = None,
-    trainable: Trainable = None,
+    trainable: Trainable = "learned",
     optimize: bool = True,
     custom_ops: CustomOps | None = None,
     buckets: bool = True,
@@ -51,8 +51,8 @@ def load(
         input_shapes: Shapes in place of the declared ones, of ints, names, and None for any size.
         precision: Of float32 products on GPU and TPU: "highest", "high" or "default".
         dtype: The float type to compute in, in place of the declared one.
-        trainable: Which float weights are `params`: those that a list of patterns matches, those for whose
-            names a function is true, or with "learned" all but tables that a formula gave.
+        trainable: Which float weights are `params`: by default those that were "learned", or else those
+            that a list of names and patterns picks, or those for whose names a function is true.
         optimize: False turns off all rewrites.
         custom_ops: `{(domain, name): function}`, called as `function(*inputs, **attributes)`.
         buckets: False compiles an exact program for every size, in place of a few padded ones.

@@ -1,58 +1,77 @@
 """Sorts a file's tensors into constants of the program, trainable params, and buffers."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from onnx2jax.core import dtypes
 from onnx2jax.core.dtypes import Array
+from onnx2jax.expand.learned import Judge
 from onnx2jax.expand.nodes import Operators, operator_of
-from onnx2jax.reader import OnnxGraph, OnnxNode
+from onnx2jax.reader import OnnxGraph, OnnxModel, OnnxNode
 
 # An integer tensor up to this size is part of the program, where it can fold into shapes.
 MAX_CONSTANT_SIZE = 128
+# Why a tensor is not a param, if it feeds an input that its operator marks with a role.
+DECIDES_SHAPE = "a size, or a factor of one"
+FIXED_INPUT = "a statistic, a quantization scale or a setting"
 
 
 @dataclass(frozen=True)
 class WeightRoles:
-    """Weight names. All others are constants of the program, or unused."""
+    """The names of the params and buffers. All other weights are constants of the program, or unused."""
 
     params: tuple[str, ...]
     buffers: tuple[str, ...]
+    # For each float weight in use that is not a param, what it is instead.
+    reasons: Mapping[str, str] = field(default_factory=dict, repr=False, compare=False)
+
+    def only(self, kept: Collection[str]) -> "WeightRoles":
+        """The roles of the weights in `kept`."""
+        params, buffers = (tuple(x for x in names if x in kept) for names in (self.params, self.buffers))
+        return WeightRoles(params, buffers, {x: why for x, why in self.reasons.items() if x in kept})
 
 
 def weight_roles(
+    model: OnnxModel,
     graph: OnnxGraph,
-    weights: Mapping[str, str],
     arrays: Mapping[str, Array],
     constants: Collection[str],
     custom: Operators,
     trainable: Callable[[str], bool] | None,
 ) -> WeightRoles:
-    """`weights` maps tensor names to those of `arrays`. The inputs in `constants` have fixed values."""
-    nodes = graph.all_nodes()
+    """Sorts the weights that `graph`, a part of the model, uses. The inputs in `constants` have fixed values.
+
+    The params are the float weights for which `trainable` is true, or without it those that were learned.
+    """
+    nodes, weights = graph.all_nodes(), model.weights
     shaping, fixed = _marked_tensors(nodes, _varying(graph, nodes, {*weights, *constants}), custom)
     used = {weights[name] for name in graph.last_use if name in weights and name not in constants}
-    used -= {weights[name] for name in shaping if name in weights}
-    statistics = {weights[name] for name in fixed if name in weights}
+    sizes, settings = ({weights[name] for name in marked if name in weights} for marked in (shaping, fixed))
     running = {
         weights.get(x) for node in nodes if node.operator == "BatchNormalization" for x in node.inputs[3:]
     }
-    params, buffers = [], []
+    judge, params, buffers, reasons = Judge(model, arrays, custom), [], [], {}
     for name, array in arrays.items():
         if name not in used or array.dtype == dtypes.STRING:
             continue
-        if array.dtype in dtypes.STANDARD_FLOATS:
-            if name not in statistics if trainable is None else trainable(name):
+        if name in sizes:
+            if array.dtype in dtypes.STANDARD_FLOATS:
+                reasons[name] = DECIDES_SHAPE
+        elif array.dtype in dtypes.STANDARD_FLOATS:
+            reason = FIXED_INPUT if name in settings else judge.why_not_learned(name)
+            if reason is None if trainable is None else trainable(name):
                 params.append(name)
-            elif array.size > 1 or name in running:
+                continue
+            reasons[name] = reason or "left out by trainable="
+            if array.size > 1 or name in running:
                 buffers.append(name)
         elif array.size > MAX_CONSTANT_SIZE and not _needs_64_bits(array) and not _is_zero_point(array):
             buffers.append(name)
-    return WeightRoles(tuple(params), tuple(buffers))
+    return WeightRoles(tuple(params), tuple(buffers), reasons)
 
 
 def _is_zero_point(array: Array) -> bool:
-    """A symmetric quantization's zeros. As a constant, they spare a product its correction."""
+    """Whether it holds a symmetric quantization's zeros. As a constant, they spare a product a correction."""
     return array.ndim == 1 and array.dtype in (dtypes.INT8, dtypes.UINT8) and not array.any()
 
 

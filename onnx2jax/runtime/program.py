@@ -79,7 +79,7 @@ class Program:
         graph, custom = _selected(model, options), _operators(options)
         if runnable:
             check_supported(graph, custom)
-        roles = weight_roles(graph, model.weights, arrays, options.constants, custom, trainable)
+        roles = weight_roles(model, graph, arrays, options.constants, custom, trainable)
         types = {
             name: TensorType(arrays[name].dtype, arrays[name].shape) for name in roles.params + roles.buffers
         }
@@ -101,7 +101,7 @@ class Program:
         """With another graph. Of the weights in `roles`, it keeps those that the graph still has."""
         model = self.model.changed(change)
         kept = set(model.weights.values())
-        roles = WeightRoles(*(tuple(filter(kept.__contains__, xs)) for xs in (roles.params, roles.buffers)))
+        roles = roles.only(kept)
         types = {name: added.get(name) or self.types[name] for name in roles.params + roles.buffers}
         gone = set(self.model.weights.values()) - kept
         arrays = {name: x for name, x in self.arrays.items() if name not in gone}

@@ -9,6 +9,7 @@ import onnx
 
 from onnx2jax.core import InputError
 from onnx2jax.core.dtypes import Array
+from onnx2jax.expand.roles import DECIDES_SHAPE, FIXED_INPUT, WeightRoles
 from onnx2jax.reader import OnnxModel
 from onnx2jax.reader.building import Names
 from onnx2jax.reader.skeleton import mark, marked_tensors
@@ -16,7 +17,6 @@ from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Program, warn
 from onnx2jax.surgery.names import module_names
 from onnx2jax.surgery.patterns import checked_patterns, matches, nearest
-from onnx2jax.surgery.tables import is_computed_table
 
 Trainable: TypeAlias = Callable[[str], bool] | Literal["learned"] | Sequence[str] | None
 
@@ -41,29 +41,33 @@ def named(model: OnnxModel, arrays: dict[str, Array], names: object) -> tuple[On
 def program_with_params(
     model: OnnxModel, arrays: Mapping[str, Array], options: Options, trainable: Trainable
 ) -> Program:
-    """A function decides for every float weight. The other forms choose among the usual params."""
-    if trainable is None:
+    """The program whose params are those that `trainable` chooses."""
+    if trainable is None or (isinstance(trainable, str) and trainable == "learned"):
         return Program.create(model, arrays, options, None)
     if callable(trainable):
         return _by_function(model, arrays, options, trainable)
-    if not isinstance(trainable, Iterable) or (isinstance(trainable, str) and trainable != "learned"):
+    if not isinstance(trainable, Iterable) or isinstance(trainable, str):
         raise InputError(
             f'trainable={trainable!r} is not a list of patterns, "learned", or a function from a '
             "weight's name to True or False"
         )
-    usual = Program.create(model, arrays, options, None).roles.params
-    if isinstance(trainable, str):
-        chosen = {name for name in usual if not is_computed_table(arrays[name])}
-    else:
-        patterns = (given := tuple(trainable)) and checked_patterns("trainable=", given)
-        chosen = {name for pattern in patterns for name in _matching_params(pattern, usual)}
+    patterns = (given := tuple(trainable)) and checked_patterns("trainable=", given)
+    learned = Program.create(model, arrays, options, None).roles
+    chosen = {name for pattern in patterns for name in _matching_weights(pattern, learned)}
     return Program.create(model, arrays, options, chosen.__contains__)
 
 
-def _matching_params(pattern: str, params: Sequence[str]) -> list[str]:
-    if found := matches(pattern, params):
+def _matching_weights(pattern: str, learned: WeightRoles) -> list[str]:
+    """The learned weights that match, or failing that other float ones. A statistic needs its exact name."""
+    if learned.reasons.get(pattern) == DECIDES_SHAPE:
+        raise InputError(f'trainable= names "{pattern}", which decides a shape and so cannot be trained')
+    if pattern in learned.reasons:
+        return [pattern]
+    others = [name for name, why in learned.reasons.items() if why not in (DECIDES_SHAPE, FIXED_INPUT)]
+    if found := matches(pattern, learned.params) or matches(pattern, others):
         return found
-    raise InputError(f'trainable= has "{pattern}", which matches no param; {nearest(pattern, params)}')
+    close = nearest(pattern, [*learned.params, *others])
+    raise InputError(f'trainable= has "{pattern}", which matches no param; {close}')
 
 
 def _by_function(

@@ -134,6 +134,7 @@ def with_adapters(
     roles = WeightRoles(
         (*(x for x in params if x in earlier), *change.weights),
         (*(x for x in params if x not in earlier), *buffers),
+        {**program.roles.reasons, **{x: "frozen by with_lora" for x in params if x not in earlier}},
     )
     types = {name: x for adapter in adapters for name, x in adapter.types.items()}
     return program.changed(change, program.options, roles, types), dict(

@@ -16,19 +16,18 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from onnx2jax.expand.layers import FUSED_ATTENTION, LAYERS, PRODUCTS, QUANTIZED, RECURRENT, Flow, Use
 from onnx2jax.reader import OnnxModel, OnnxNode
-from onnx2jax.surgery.exporters import (
+from onnx2jax.reader.exporters import (
     ModulePath,
     Notes,
     common_path,
     is_generated,
     is_moved,
     path_of,
-    read_notes,
     scope_in,
     tidied,
 )
-from onnx2jax.surgery.layers import FUSED_ATTENTION, LAYERS, PRODUCTS, QUANTIZED, RECURRENT, Flow, Use
 from onnx2jax.surgery.scopes import node_modules
 
 _PACKED = re.compile(r"(_Transposed)?_(quantized|Q\d|Bnb4)(?=(_merged_\d+)?$)")
@@ -37,7 +36,7 @@ _COMPANION = re.compile(r"(?:_Transposed)?(?:_quantized)?(_scales?|_zero_points?
 
 def module_names(model: OnnxModel) -> dict[str, str]:
     """From each weight's name in the file to its name in its module. No two get the same."""
-    evidence = _Evidence(model, read_notes(model))
+    evidence = _Evidence(model, Notes(model))
     keys = list(evidence.tensors)
     companions = _companions(model, evidence.nodes)
     names = _settled({key: evidence.candidates(key) for key in keys if key not in companions}, keys)

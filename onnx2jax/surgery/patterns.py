@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 
 from onnx2jax.core import InputError
 from onnx2jax.reader.building import all_tensors
+from onnx2jax.reader.exporters import is_generated
 from onnx2jax.runtime.program import Program
-from onnx2jax.surgery.exporters import is_generated
 
 
 def checked_patterns(option: str, given: object) -> tuple[str, ...]:

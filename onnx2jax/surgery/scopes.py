@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from onnx2jax.reader import OnnxModel, OnnxNode
-from onnx2jax.surgery.exporters import ModulePath, Notes, is_generated, path_of, scope_in, tidied
+from onnx2jax.reader.exporters import ModulePath, Notes, is_generated, path_of, scope_in, tidied
 
 _Scope = tuple[str, ...]  # as a node's name spells it, which leaves out the modules that were never called
 _NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # for the nodes that PyTorch's own passes add

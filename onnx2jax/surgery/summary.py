@@ -12,13 +12,14 @@ from dataclasses import dataclass, replace
 from onnx2jax.core import dtypes
 from onnx2jax.core.dtypes import dtype_name
 from onnx2jax.core.text import plain
+from onnx2jax.reader.exporters import path_of
 from onnx2jax.runtime.program import Program, check_names
 from onnx2jax.runtime.specs import TensorSpec
-from onnx2jax.surgery.exporters import path_of
 from onnx2jax.surgery.tree import Module, Tensor, Weight, module_tree
 
 _HEADINGS = ("module", "shape", "weights", "name of the weight or the tensor")
 _MAX_MEMBERS = 40  # of one module, in a terminal
+_MAX_NAMES = 8  # after one reason, in a terminal
 _MAX_OPEN_ROWS = 60  # in a notebook
 _MAX_SHAPE = 48  # characters
 _STYLE = """<style>
@@ -57,6 +58,11 @@ class Summary:
         return {x.spec.name: x.spec for x in self._module.weights}
 
     @property
+    def not_params(self) -> dict[str, str]:
+        """For each float tensor here that is stored in the file and is not a param, the reason why."""
+        return dict(self._module.reasons)
+
+    @property
     def modules(self) -> dict[str, Summary]:
         """All those inside this one, by their names from here on."""
         return {".".join(x.path[len(self._module.path) :]): Summary(x) for x in _descendants(self._module)}
@@ -73,19 +79,24 @@ class Summary:
         return "\n".join([*self.lines(), self._totals()])
 
     def lines(self) -> list[str]:
-        """The table alone."""
+        """The table, and the reasons why float tensors are not params."""
         rows = [row for top in self._rows() for row in _shown(top)]
-        layout = _Layout.of(rows)
-        return [layout.line(_HEADINGS), *(layout.line(row.cells) for row in rows)]
+        columns = _Columns.of(rows)
+        return [
+            columns.line(_HEADINGS),
+            *(columns.line(row.cells) for row in rows),
+            *self._reasons(_MAX_NAMES),
+        ]
 
     def _repr_html_(self) -> str:
         rows = self._rows(is_whole=True)
-        layout = _Layout.of([row for top in rows for row in _shown(top)])
-        head = f"<div><b>{html.escape(layout.line(_HEADINGS))}</b></div>"
+        columns = _Columns.of([row for top in rows for row in _shown(top)])
+        head = f"<div><b>{html.escape(columns.line(_HEADINGS))}</b></div>"
         levels = _open_levels(rows)
-        body = "".join(_as_html(row, layout, levels) for row in rows)
+        body = "".join(_as_html(row, columns, levels) for row in rows)
         # A viewer may drop the style, and `pre` then keeps the columns.
-        return f'{_STYLE}<pre class="onnx2jax-tree">{head}{body}<div>{self._totals()}</div></pre>'
+        foot = "".join(f"<div>{html.escape(line)}</div>" for line in (*self._reasons(None), self._totals()))
+        return f'{_STYLE}<pre class="onnx2jax-tree">{head}{body}{foot}</pre>'
 
     def _rows(self, *, is_whole: bool = False) -> list[_Row]:
         view = _View(all_tensors=bool(self._module.path), is_whole=is_whole)
@@ -97,6 +108,17 @@ class Summary:
         weights = self._module.weights
         params, buffers = (sum(x.size for x in weights if x.is_param == kind) for kind in (True, False))
         return f"{params:,} in params" + (f", {buffers:,} in buffers" if buffers else "")
+
+    def _reasons(self, limit: int | None) -> list[str]:
+        """A line for each reason why tensors are not params, with up to `limit` of their names."""
+        groups: defaultdict[str, list[str]] = defaultdict(list)
+        for name, reason in self._module.reasons.items():
+            groups[reason].append(plain(name))
+        lines = ["", "not params"] if groups else []
+        for reason, names in groups.items():
+            more = f" and {len(names) - limit:,} more" if limit and len(names) > limit else ""
+            lines.append(f"  {reason}: {', '.join(names[:limit])}{more}")
+        return lines
 
 
 def _descendants(module: Module) -> Iterator[Module]:
@@ -198,12 +220,12 @@ def _shown(row: _Row) -> Iterator[_Row]:
 
 
 @dataclass(frozen=True)
-class _Layout:
+class _Columns:
     widths: Sequence[int]
 
     @staticmethod
-    def of(rows: Sequence[_Row]) -> _Layout:
-        return _Layout([max(map(len, x)) for x in zip(_HEADINGS, *(row.cells for row in rows), strict=True)])
+    def of(rows: Sequence[_Row]) -> _Columns:
+        return _Columns([max(map(len, x)) for x in zip(_HEADINGS, *(row.cells for row in rows), strict=True)])
 
     def line(self, cells: Sequence[str]) -> str:
         (label, shape, size, name), (a, b, c, _) = cells, self.widths
@@ -220,11 +242,11 @@ def _open_levels(rows: Sequence[_Row]) -> int:
     return levels
 
 
-def _as_html(row: _Row, layout: _Layout, levels: int) -> str:
-    line = html.escape(layout.line(row.cells))
+def _as_html(row: _Row, columns: _Columns, levels: int) -> str:
+    line = html.escape(columns.line(row.cells))
     if not row.inner:
         return f"<div>{line}</div>"
-    inner = "".join(_as_html(x, layout, levels - 1) for x in row.inner)
+    inner = "".join(_as_html(x, columns, levels - 1) for x in row.inner)
     return (
         f"<details{' open' if row.is_open and levels > 0 else ''}><summary>{line}</summary>{inner}</details>"
     )

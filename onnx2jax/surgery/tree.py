@@ -10,9 +10,9 @@ from functools import cached_property
 
 from onnx2jax.core import dtypes
 from onnx2jax.reader import Declared, OnnxModel, OnnxNode
+from onnx2jax.reader.exporters import ModulePath, Notes, common_path, path_of
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.specs import TensorSpec
-from onnx2jax.surgery.exporters import ModulePath, common_path, path_of, read_notes
 from onnx2jax.surgery.names import module_names
 from onnx2jax.surgery.scopes import node_modules
 
@@ -43,6 +43,7 @@ class Module:
     path: ModulePath
     members: tuple[Module | Weight | Tensor, ...]
     output: TensorSpec | None
+    reasons: Mapping[str, str]  # why each float weight in it, or in its children, is not a param
 
     @cached_property
     def children(self) -> list[Module]:
@@ -79,6 +80,7 @@ def module_tree(program: Program) -> Module:
     }
     members: defaultdict[ModulePath, dict[object, ModulePath | Weight | Tensor]] = defaultdict(dict)
     params = set(program.roles.params)
+    reasons: defaultdict[ModulePath, dict[str, str]] = defaultdict(dict)
 
     def add(path: ModulePath, member: Weight | Tensor) -> None:
         path = path[:_MAX_DEPTH]
@@ -97,11 +99,19 @@ def module_tree(program: Program) -> Module:
             add(modules[node], Tensor(node.op_type, specs[y]))
     for key in paths:
         add_weight(key)
+    for node in nodes:
+        for key in filter(
+            program.roles.reasons.__contains__, (model.weights.get(x, "") for x in node.inputs)
+        ):
+            home = paths[key][:-1][:_MAX_DEPTH] if key in paths else modules[node]
+            for depth in range(1, len(home) + 1):
+                reasons[home[:depth]][key] = program.roles.reasons[key]
+    reasons[()].update(program.roles.reasons)
     outputs = _outputs(program, modules, specs)
 
     def built(path: ModulePath) -> Module:
         parts = (built(x) if isinstance(x, tuple) else x for x in members[path].values())
-        return Module(path, tuple(parts), outputs.get(path))
+        return Module(path, tuple(parts), outputs.get(path), reasons[path])
 
     return built(())
 
@@ -120,7 +130,7 @@ def _placed(program: Program, file: OnnxModel, homes: Mapping[str, ModulePath]) 
 
     One that was added is in the module of the tensor whose name its output has or extends.
     """
-    named, made_in = node_modules(file, read_notes(file)), dict[str, ModulePath]()
+    named, made_in = node_modules(file, Notes(file)), dict[str, ModulePath]()
     for node in file.graph.all_nodes():
         keys = (file.weights.get(x, "") for x in node.inputs if node.operator != "Identity")
         module = named[node] if node in named else common_path(homes[key] for key in keys if key in homes)

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from onnx2jax.core.dtypes import Array
+from onnx2jax.expand.layers import LAYERS
 from onnx2jax.reader import OnnxModel, OnnxNode
 from onnx2jax.reader.building import Names
-from onnx2jax.surgery.exporters import read_notes
-from onnx2jax.surgery.layers import LAYERS
+from onnx2jax.reader.exporters import Notes
 from onnx2jax.surgery.scopes import node_modules
 from onnx2jax.surgery.statistics import NORM, before, is_statistic
 
@@ -68,7 +68,7 @@ def _merged_operands(model: OnnxModel) -> tuple[Untie, dict[str, str]]:
     uses = [(node, i, x) for node in nodes for i, x in enumerate(node.inputs) if x in model.weights]
     statistics = {x for node, i, x in uses if is_statistic(node, i)}
     merged = statistics & {x for node, i, x in uses if not is_statistic(node, i)}
-    modules = node_modules(model, read_notes(model)) if merged else {}
+    modules = node_modules(model, Notes(model)) if merged else {}
     names, operands = Names.of(model), []
     made: dict[tuple[str, str], str] = {}  # a module that runs twice keeps one of each
     for node, i, x in uses:

@@ -37,7 +37,8 @@ def test_adapters_are_named_after_their_weight(tmp_path, names, weight):
 def test_learned_leaves_out_a_computed_table():
     model = onnx2jax.load(PROTO, trainable="learned")
     assert (list(model.params), list(model.buffers)) == (["val_3", "fc.bias"], ["table"])
-    assert "table" in onnx2jax.load(PROTO).params
+    assert onnx2jax.load(PROTO).params.keys() == onnx2jax.load(PROTO, trainable=None).params.keys()
+    assert onnx2jax.load(PROTO).params.keys() == model.params.keys()
 
 
 def test_patterns_leave_out_statistics():
@@ -53,3 +54,40 @@ def test_a_choice_of_nothing_is_reported():
     with pytest.warns(UserWarning, match='closest are: "table"') as caught:
         assert not onnx2jax.load(PROTO, trainable=lambda name: name.endswith("tables")).params
     assert caught[0].filename == __file__
+
+
+def with_a_number_and_statistics():
+    stored = {f"norm.{name}": abs(BIAS) for name in ("s", "b", "mean", "var")} | {"norm.k": f32(2**0.5)}
+    body = 'h = BatchNormalization(x, "norm.s", "norm.b", "norm.mean", "norm.var") y = Mul(h, "norm.k")'
+    return build(body, {"x": X}, stored)
+
+
+@pytest.mark.parametrize(
+    ("patterns", "params"),
+    [
+        (["*"], {"norm.s", "norm.b"}),
+        (["*", "norm.k"], {"norm.s", "norm.b", "norm.k"}),
+        (["*.k"], {"norm.k"}),
+        (["norm.mean"], {"norm.mean"}),
+    ],
+)
+def test_what_was_not_learned_can_be_named(patterns, params):
+    model = onnx2jax.load(with_a_number_and_statistics(), trainable=patterns)
+    assert model.params.keys() == params
+    assert all(np.any(x) for x in jax.grad(lambda p: model.apply(p, X).sum())(model.params).values())
+
+
+def test_what_cannot_be_named():
+    with pytest.raises(onnx2jax.InputError, match="matches no param"):
+        onnx2jax.load(with_a_number_and_statistics(), trainable=["*.mean"])
+    with pytest.raises(onnx2jax.InputError, match="decides a shape"):
+        onnx2jax.load(build('y = Resize(x, "", k)', {"x": X}, {"k": f32([1, 2])}), trainable=["k"])
+
+
+def test_the_summary_says_what_was_left_out():
+    model = onnx2jax.load(PROTO, trainable=["val_3"])
+    reasons = {"fc.bias": "left out by trainable=", "table": "a table that a formula gave"}
+    assert model.summary().not_params == reasons
+    assert model.cut(outputs=["h"]).summary().not_params.keys() == {"fc.bias"}
+    adapted = model.with_lora(["val_3"], rank=1, rng_key=jax.random.key(0))
+    assert adapted.summary().not_params == reasons | {"val_3": "frozen by with_lora"}

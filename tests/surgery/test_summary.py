@@ -70,7 +70,24 @@ def test_nodes_without_scopes_go_with_their_weights():
     }
     summary = summary_of([helper.make_node("BatchNormalization", ["x", *weights], ["y"])], weights)
     assert summary["bn"].output.name == "y"
-    assert cells(summary)[-2:] == [["w_2 (buffer)", "[4]", "4", "bn.w_2"], ["8 in params, 8 in buffers"]]
+    assert ["w_2 (buffer)", "[4]", "4", "bn.w_2"] in cells(summary)
+    assert cells(summary)[-1] == ["8 in params, 8 in buffers"]
+
+
+def test_the_reasons_for_not_being_a_param_follow_the_table():
+    numbers = {f"val_{i}": np.float32(i) for i in range(10)}
+    nodes = [
+        helper.make_node("Sum", ["x", *numbers], ["h"], "/first/Sum"),
+        helper.make_node("Pow", ["h", "<two>"], ["y"], "/second/Pow"),
+    ]
+    summary = summary_of(nodes, numbers | {"<two>": np.float32(2)})
+    assert repr(summary).splitlines()[-4:-1] == [
+        "not params",
+        f"  a number in a formula: {', '.join(list(numbers)[:8])} and 2 more",
+        "  an exponent: <two>",
+    ]
+    assert summary["second"].not_params == {"<two>": "an exponent"}
+    assert "val_9</div><div>  an exponent: &lt;two&gt;" in summary._repr_html_()
 
 
 def test_a_long_flat_list_is_cut_short_in_a_terminal_alone():

@@ -62,7 +62,7 @@ GATED = "g = Add(e, one) p = Mul(x, g) y = Mul(p, half)"
 def test_what_a_file_means_is_found(body, want):
     x = normal(4, 4)
     proto = build(body, {"x": x}, {k: np.float32(v) for k, v in NUMBERS.items()}, opset=17)
-    model = onnx2jax.load(proto, trainable=[])
+    model = onnx2jax.load(proto)
     model(x)
     (graph,) = model._program.plans.graphs.values()
     assert meanings(apply_rewrite(graph, recognise, CPU)) == [want] * (want is not None)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TypeAlias
+from functools import cached_property
+from typing import NamedTuple, TypeAlias
 
 import onnx
 
-from onnx2jax.reader import OnnxModel
-from onnx2jax.reader.skeleton import holders, marked_tensors, text_of
+from onnx2jax.reader.graph import OnnxNode
+from onnx2jax.reader.model import OnnxModel
+from onnx2jax.reader.skeleton import holders, marked_tensors, marker_of, text_of
 
 ModulePath: TypeAlias = tuple[str, ...]
 
@@ -24,30 +25,71 @@ _GENERATED = re.compile(
     re.VERBOSE,
 )
 _COPY = re.compile(r"#\d+'*$")  # the reader's mark on a name that two subgraphs use
+_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
+_STATE = re.compile(r"^(\w+): (PARAMETER|BUFFER|CONSTANT_TENSOR) target='([^'\n]*)'", re.MULTILINE)
 
 
-@dataclass(frozen=True)
+class State(NamedTuple):
+    """A parameter, a buffer or a constant tensor of a PyTorch module."""
+
+    is_parameter: bool
+    argument: str  # its name in `traced_arguments`
+
+
 class Notes:
-    """What the file says beside its graph."""
+    """What a file says beside its graph. Each part is read when it is first wanted."""
 
-    shapes: Mapping[str, tuple[int, ...]]  # of the weights
-    scopes: Mapping[str, tuple[str, ...]]  # for a node, the modules around it and then its operation
-    sources: Mapping[str, tuple[str, ...]]  # for a folded tensor, those that it was computed from
-    calls: frozenset[str]  # the nodes that call a function
+    def __init__(self, model: OnnxModel) -> None:
+        self._proto = onnx.ModelProto.FromString(model.skeleton)
+
+    @property
+    def is_from_pytorch(self) -> bool:
+        return self._proto.producer_name == "pytorch"
+
+    @cached_property
+    def shapes(self) -> Mapping[str, tuple[int, ...]]:
+        """The shape of each weight."""
+        return {name: tuple(tensor.dims) for name, tensor in marked_tensors(self._proto)}
+
+    @cached_property
+    def initializers(self) -> frozenset[str | None]:
+        """The weights that are stored as initializers. All others are the values of Constant nodes."""
+        return frozenset(marker_of(tensor) for graph in self._graphs for tensor in graph.initializer)
+
+    @cached_property
+    def scopes(self) -> Mapping[str, tuple[str, ...]]:
+        """For each node, the PyTorch modules around it, and then its operation."""
+        return _listed((node for graph in self._graphs for node in graph.node), "pkg.torch.onnx.name_scopes")
+
+    @cached_property
+    def sources(self) -> Mapping[str, tuple[str, ...]]:
+        """For each tensor that the dynamo exporter folded, the tensors that it was computed from."""
+        values = (value for graph in self._graphs for value in graph.value_info)
+        return _listed(values, "pkg.onnxscript.optimizer.folded_from")
+
+    @cached_property
+    def calls(self) -> frozenset[str]:
+        """The names of the nodes that call a function."""
+        functions = {(f.domain, f.name) for f in self._proto.functions}
+        nodes = (node for graph in self._graphs for node in graph.node)
+        return frozenset(text_of(node.name) for node in nodes if (node.domain, node.op_type) in functions)
+
+    @cached_property
+    def state(self) -> Mapping[str, State]:
+        """The tensors of the module that the dynamo exporter was given, by their names in that module."""
+        texts = (text_of(x.value) for x in self._proto.graph.metadata_props if x.key == _SIGNATURE)
+        found = (match for text in texts for match in _STATE.findall(text))
+        return {name: State(kind == "PARAMETER", argument) for argument, kind, name in found}
+
+    @cached_property
+    def _graphs(self) -> list[onnx.GraphProto]:
+        return [holder.graph for holder in holders(self._proto) if holder.graph]
 
 
-def read_notes(model: OnnxModel) -> Notes:
-    proto = onnx.ModelProto.FromString(model.skeleton)
-    graphs = [holder.graph for holder in holders(proto) if holder.graph]
-    nodes = [node for graph in graphs for node in graph.node]
-    values = [value for graph in graphs for value in graph.value_info]
-    functions = {(f.domain, f.name) for f in proto.functions}
-    return Notes(
-        {name: tuple(tensor.dims) for name, tensor in marked_tensors(proto)},
-        _listed(nodes, "pkg.torch.onnx.name_scopes"),
-        _listed(values, "pkg.onnxscript.optimizer.folded_from"),
-        frozenset(text_of(node.name) for node in nodes if (node.domain, node.op_type) in functions),
-    )
+def traced_arguments(node: OnnxNode) -> list[str]:
+    """The tensors that the PyTorch call behind a node was given, as the dynamo exporter notes them."""
+    calls = (text_of(entry.value) for entry in node.notes if entry.key == "pkg.torch.onnx.fx_node")
+    return [name for call in calls for name in re.findall(r"%(\w+)", call)[1:]]
 
 
 def _listed(protos: Iterable[onnx.NodeProto | onnx.ValueInfoProto], key: str) -> dict[str, tuple[str, ...]]:

@@ -70,6 +70,8 @@ _BIAS_INPUTS = {
 
 
 class Use(NamedTuple):
+    """One input of one node."""
+
     node: OnnxNode
     position: int
 

@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from onnx2jax.surgery.tables import is_computed_table
+from onnx2jax.expand.tables import is_computed_table
 
 rng = np.random.default_rng(0)
 
