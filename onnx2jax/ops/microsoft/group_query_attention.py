@@ -1,17 +1,13 @@
 """ONNX Runtime's GroupQueryAttention."""
 
+from collections.abc import Collection
+
 from onnx2jax import core
-from onnx2jax.core import InvalidModelError, Size, UnsupportedError, Value, dtypes
-from onnx2jax.ops.attention.dot_product import Attended, attend, merge_heads, positions, restrict, split_heads
+from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
+from onnx2jax.ops.attention.dot_product import attend, merge_heads, positions, restrict, split_heads
 from onnx2jax.ops.attention.rotary import look_up_angles, rotate
-from onnx2jax.ops.microsoft.kv_cache import (
-    Cache,
-    Step,
-    full_cache,
-    present_length,
-    presumed_buffer,
-    sliding_cache,
-)
+from onnx2jax.ops.microsoft.kv_cache import KeysOrValues, Step, full_cache, present_length, sliding_cache
+from onnx2jax.ops.microsoft.quantized_cache import storage_of
 from onnx2jax.ops.operands import check_together, fit_axis
 from onnx2jax.ops.reductions.normalization import rms_normalization
 from onnx2jax.ops.registry import MICROSOFT, Fixed, Static, operator
@@ -47,9 +43,8 @@ def _given_positions(position_ids: Value, total: Value, queries: Size) -> Value:
     return core.where(core.equal(total, queries), counted, position_ids[:, :queries])
 
 
-def _bias_of_visible(bias: Value, cache: Cache, sliding: bool) -> Value:
+def _bias_of_visible(bias: Value, cache: KeysOrValues, sliding: bool) -> Value:
     """The columns of `bias`, which has one for every token so far, that go with the cache's rows."""
-    core.check_rank("attention_bias", bias, 4)
     batch, _, rows, _ = cache.visible.shape
     if not sliding:
         return fit_axis(bias, 3, rows)
@@ -103,15 +98,12 @@ def group_query_attention(
     k_quant_type: str = "NONE",
     v_quant_type: str = "NONE",
     kv_cache_bit_width: int = 0,
+    used_outputs: Collection[int] = (0, 1, 2),
 ) -> list[Value]:
     """`seqlens_k` is each entry's length after the step, less 1.
 
     Prompts are padded on the right, and the results for padding are unspecified.
     """
-    if (k_quant_type, v_quant_type, k_scale, v_scale) != ("NONE", "NONE", None, None):
-        raise UnsupportedError(
-            "a quantized cache (k_quant_type, v_quant_type, k_scale, v_scale) is not supported"
-        )
     core.check_choice("causal", causal, (0, 1))
     core.check_choice("qk_output", qk_output, (0,) if sliding_window_cache else (0, 1, 2))
     if sliding_window_cache and (local_window_size <= 0 or past_key is None):
@@ -120,6 +112,8 @@ def group_query_attention(
         raise InvalidModelError("local_window_size needs causal attention")
     check_together(past_key=past_key, past_value=past_value)
     check_together(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
+    if attention_bias is not None:
+        core.check_rank("attention_bias", attention_bias, 4)
 
     q, k, v = _query_key_value(query, key, value, num_heads, kv_num_heads)
     q = _normalized(q, q_norm_weight, q_norm_epsilon, qk_norm_epsilon)
@@ -147,45 +141,48 @@ def group_query_attention(
         cos, sin = look_up_angles(cos_cache, sin_cache, position_ids)
         q, k = (x if x.shape[2] == 0 else rotate(x, cos, sin, rotary_interleaved) for x in (q, k))
 
-    if past_key is None or past_value is None:
-        past_key, past_value = k[:, :, :0], v[:, :, :0]
+    k_storage = storage_of("k", k, k_quant_type, k_scale, kv_cache_bit_width)
+    v_storage = storage_of("v", v, v_quant_type, v_scale, kv_cache_bit_width)
+    k, v = k_storage.codes_of(k), v_storage.codes_of(v)
+    past_key = k[:, :, :0] if past_key is None else k_storage.unpacked(past_key)
+    past_value = v[:, :, :0] if past_value is None else v_storage.unpacked(past_value)
     core.check_shape("past_key", past_key, (batch, kv_num_heads, *past_key.shape[2:3], k.shape[3]))
     core.check_shape("past_value", past_value, (*past_key.shape[:3], v.shape[3]))
-
-    def attend_to(keys: Cache, values: Cache) -> tuple[Attended, Value]:
-        """Also gives which keys each query may see."""
-        k, v, bias = keys.visible, values.visible, attention_bias
-        key_at = keys.first + positions(k.shape[2], 3, after.dtype)
-        newest = core.minimum(query_at, after - 1) if causal else after - 1
-        allowed = key_at <= newest
-        if local_window_size >= 0:
-            allowed &= key_at > newest - local_window_size
-        if bias is not None:
-            bias = _bias_of_visible(bias, keys, bool(sliding_window_cache))
-        bias = restrict(bias, allowed)
-        if head_sink is not None or smooth_softmax == 1:
-            sink = core.constant(0, dtypes.FLOAT32) if head_sink is None else head_sink
-            k, v, bias = _with_sink(k, v, bias, sink)
-        return attend(q, k, v, bias, scale=scale or None, softcap=softcap), allowed
+    if past_key.dtype != k.dtype or past_value.dtype != v.dtype:
+        raise ShapeError(
+            f"the past cache is {past_key}, but with no quantization it must have the type of {k}"
+        )
 
     pairs = ((past_key, k), (past_value, v))
     score_count = core.read_size(total) if qk_output else 0
     if sliding_window_cache:
         keys, values = (sliding_cache(past, new, step, local_window_size) for past, new in pairs)
-    elif (length := present_length(total, step, past_key.shape[2], k.shape[2], attention_bias)) is not None:
-        keys, values = (full_cache(past, new, step, length) for past, new in pairs)
-    else:  # Only the run can tell a buffer from a cache that grows, and only the latter is worth a copy.
-        keys, values = (presumed_buffer(past, new, step) for past, new in pairs)
-        room, grown = past_key.shape[2], ((keys.visible, k), (values.visible, v))
-        (output,) = core.cond(
-            core.reduce_max(after) <= room,
-            lambda: [attend_to(keys, values)[0].output],
-            lambda: [attend_to(*(full_cache(*pair, step, room + k.shape[2]) for pair in grown))[0].output],
+    else:
+        length = present_length(
+            total,
+            past_key.shape[2],
+            k.shape[2],
+            longest=core.reduce_max(after) if query_seqlens is None else None,  # or the total is just a bound
+            bias=attention_bias,
+            needed=1 in used_outputs or 2 in used_outputs,
         )
-        return [merge_heads(output), keys.present, values.present]
+        keys, values = (full_cache(past, new, step, length) for past, new in pairs)
 
-    y, allowed = attend_to(keys, values)
-    results = [merge_heads(y.output), keys.present, values.present]
+    k, v, bias = k_storage.numbers_of(keys.visible), v_storage.numbers_of(values.visible), attention_bias
+    key_at = keys.first + positions(k.shape[2], 3, after.dtype)
+    newest = core.minimum(query_at, after - 1) if causal else after - 1
+    allowed = key_at <= newest
+    if local_window_size >= 0:
+        allowed &= key_at > newest - local_window_size
+    if bias is not None:
+        bias = _bias_of_visible(bias, keys, bool(sliding_window_cache))
+    bias = restrict(bias, allowed)
+    if head_sink is not None or smooth_softmax == 1:
+        sink = core.constant(0, dtypes.FLOAT32) if head_sink is None else head_sink
+        k, v, bias = _with_sink(k, v, bias, sink)
+    y = attend(q, k, v, bias, scale=scale or None, softcap=softcap)
+
+    results = [merge_heads(y.output), k_storage.packed(keys.present), v_storage.packed(values.present)]
     if qk_output:
         stage = (y.biased if qk_output == 1 else y.probabilities)[..., : allowed.shape[3]]
         results.append(core.where(allowed, stage, 0)[..., :score_count])

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import nan
 
 from onnx2jax import core
-from onnx2jax.core import Operand, ShapeError, Size, Undecided, Value
+from onnx2jax.core import DynamicShapeError, Operand, ShapeError, Size, Undecided, Value
 from onnx2jax.ops.attention.dot_product import positions
 from onnx2jax.ops.operands import fit_axis
 
@@ -22,47 +22,77 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Cache:
-    """Row i of `visible` is token `first + i`. `present` is what the next step gets."""
+class KeysOrValues:
+    """The keys, or the values, of one step: those that it attends to, and those that it hands on.
+
+    Row i of `visible` is token `first + i`. `present` is the cache that the next step gets.
+    """
 
     visible: Value
     first: Value
     present: Value
 
 
-def present_length(total: Value, step: Step, past: Size, new: Size, bias: Value | None) -> Size | None:
-    """max(total, past): a cache grows unless it is a buffer with room to spare.
+def present_length(
+    total: Value, past: Size, new: Size, *, longest: Value | None, bias: Value | None, needed: bool
+) -> Size:
+    """The length of the present cache, max(total, past): a cache grows unless it is a buffer with room.
 
-    When a transformation hides `total`, the step's other operands may tell. It is None if nothing does.
+    When a transformation hides `total`, the sizes, the `bias` or the `longest` entry's length may tell it.
+    If nothing does, that is an error, unless the present cache is not `needed` and so may be too long.
     """
     if total.data is not None:
         return core.max_size(core.read_size(total), past)
+    length = core.maximum(total, past)
     try:
-        length = core.try_read(core.maximum(total, past))
-        if length is not None:
-            return int(length.item())
-        longest = core.try_read(core.maximum(core.reduce_max(step.after), past))
+        if (known := core.try_read(length)) is not None:
+            return int(known.item())
+        if not needed:
+            return past + new
+        size = (
+            _hidden_length(total, past, new, longest) if bias is None else core.max_size(bias.shape[3], past)
+        )
     except Undecided:
-        size = core.unknown_size(core.reshape(core.maximum(total, past), ()))
+        size = core.unknown_size(length)
         core.require(past + new - size)
         return size
-    if longest is not None:
-        return core.min_size(core.max_size(int(longest.item()), new), past + new)
-    widths = [*_counted_widths(total), *(() if bias is None else bias.shape[-1:])]
-    return past + new if new == 0 or past + new in widths or new > past else None
+    if size is not None:
+        core.assume(core.equal(length, size))
+        return size
+    try:
+        return int(core.read(length).item())
+    except DynamicShapeError as error:
+        raise DynamicShapeError(
+            f"total_sequence_length decides whether the cache grows, so {error}. "
+            f"For a buffer that keeps its size, the total can be fixed at that size, {past}"
+        ) from None
 
 
-def _counted_widths(total: Value) -> list[Size]:
-    """The widths of the masks whose ones `total` counts."""
-    return [
-        node.inputs[0].shape[-1]
-        for node in core.ancestors([total])
-        if isinstance(node.op, core.Reduce) and node.op.name == "sum" and node.inputs[0].rank
-    ]
+def _hidden_length(total: Value, past: Size, new: Size, longest: Value | None) -> Size | None:
+    """The present cache's length for every valid value of a traced `total`, or None if that varies.
+
+    A total is valid if it fits in the past cache, or counts exactly the past and the new tokens.
+    """
+    if new == 0 or core.at_most(past + 1, new):
+        return past + new
+    if longest is not None and (grows := core.try_read(longest > past)) is not None:
+        return past + new if grows else past
+    width = _counted_width(total)
+    return past if width is not None and core.at_most(width, past) else None
+
+
+def _counted_width(total: Value) -> Size | None:
+    """If `total` counts the ones in a mask, the number of elements that it counts them among."""
+    while isinstance(total.op, core.Reshape | core.Convert | core.Slice | core.Gather | core.Reduce):
+        (x, *_), op = total.inputs, total.op
+        if isinstance(op, core.Reduce) and op.name != "max":
+            return core.product(x.shape[axis] for axis in op.axes) if op.name == "sum" else None
+        total = x
+    return None
 
 
 def _in_use(past: Value, count: Value, length: Size) -> Value:
-    """`length` rows: the first `count` of `past`, then zeros."""
+    """The first `count` rows of `past`, followed by zeros up to `length` rows."""
     return core.where(positions(length, 2, count.dtype) < count, fit_axis(past, 2, length), 0)
 
 
@@ -76,8 +106,8 @@ def _is_always(counts: Value, size: Size) -> bool:
     return counts.data is not None and all(count == size for count in counts.data.flat)
 
 
-def full_cache(past: Value, new: Value, step: Step, length: Size) -> Cache:
-    """Every token so far. An entry that claims tokens the cache cannot hold gives NaN."""
+def full_cache(past: Value, new: Value, step: Step, length: Size) -> KeysOrValues:
+    """Updates a cache that keeps every token. An entry that claims tokens it cannot hold gives NaN."""
     if core.exceeds(new.shape[2], length):
         raise ShapeError(f"total_sequence_length must count the {new.shape[2]} new tokens")
     fits = (step.before <= past.shape[2]) & (step.after <= length)
@@ -92,18 +122,11 @@ def full_cache(past: Value, new: Value, step: Step, length: Size) -> Cache:
     else:
         kept = core.where(fits, _in_use(past, step.before, length), nan)
         present = _write(kept, new, step.before, step.written)
-    return Cache(present, core.full(step.before.shape, 0, step.before.dtype), present)
+    return KeysOrValues(present, core.full(step.before.shape, 0, step.before.dtype), present)
 
 
-def presumed_buffer(past: Value, new: Value, step: Step) -> Cache:
-    """A cache that keeps its size. An entry that outgrows it shows the tokens that fit, and is NaN next."""
-    visible = _write(_in_use(past, step.before, past.shape[2]), new, step.before, step.written)
-    present = core.where(step.after <= past.shape[2], visible, nan)
-    return Cache(visible, core.full(step.before.shape, 0, step.before.dtype), present)
-
-
-def sliding_cache(past: Value, new: Value, step: Step, window: int) -> Cache:
-    """The latest tokens. Whenever the buffer is full, it drops all but the last `window - 1`."""
+def sliding_cache(past: Value, new: Value, step: Step, window: int) -> KeysOrValues:
+    """Updates a cache of the latest tokens. Whenever it is full, it drops all but the last `window - 1`."""
     capacity = past.shape[2]
     if core.exceeds(window, capacity):
         raise ShapeError(f"a window of {window} tokens does not fit in the cache {past}")
@@ -116,4 +139,4 @@ def sliding_cache(past: Value, new: Value, step: Step, window: int) -> Cache:
     staged = _write(_in_use(past, resident, capacity + new.shape[2]), new, resident, step.written)
     rows = core.minimum(first - old_first + positions(capacity, 2, first.dtype), staged.shape[2] - 1)
     present = core.gather(staged, [core.squeeze(rows, (1, 3))], 2, batch=1)
-    return Cache(staged, old_first, present)
+    return KeysOrValues(staged, old_first, present)

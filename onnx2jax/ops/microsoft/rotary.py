@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from onnx2jax import core
-from onnx2jax.core import InvalidModelError, ShapeError, Value
+from onnx2jax.core import InvalidModelError, ShapeError, Size, Value
 from onnx2jax.core.dtypes import Array
 from onnx2jax.ops.attention import rotary
 from onnx2jax.ops.attributes import as_indices, check_length
@@ -30,8 +30,25 @@ def rotary_embedding(
     core.check_rank("cos_cache", cos_cache, 2)
     if position_ids.rank < 2:
         position_ids = core.reshape(position_ids, (1, 1)) + core.iota(x.shape[-2], position_ids.dtype)
+    if rotary_embedding_dim and (x.rank == 4 or num_heads > 0):
+        head = x.shape[3] if x.rank == 4 else x.shape[2] // num_heads
+        cos_cache, sin_cache = (
+            _narrowed(table, head, rotary_embedding_dim) for table in (cos_cache, sin_cache)
+        )
     cos, sin = rotary.look_up_angles(cos_cache, sin_cache, position_ids)
     return _rotated(x, cos, sin, interleaved, num_heads, rotary_embedding_dim)
+
+
+def _narrowed(table: Value, head: Size, rotated: int) -> Value:
+    """A table with a column for every 2 channels of the `head`, as one for just the `rotated` channels.
+
+    ONNX Runtime does not drop columns. It reads the table's elements in order, as rows of the narrower width.
+    """
+    core.check_rank("a table of angles", table, 2)
+    (rows, columns), pairs = table.shape, rotated // 2
+    if not 0 < pairs < columns or core.differ(columns, head // 2):
+        return table
+    return core.reshape(core.narrow(core.flatten(table), 0, 0, rows * pairs), (rows, pairs))
 
 
 @operator("MRotaryEmbedding", domain=MICROSOFT)

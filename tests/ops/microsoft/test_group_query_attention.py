@@ -4,6 +4,7 @@ import pytest
 
 import onnx2jax
 from tests.models import assert_close, build, check, integers, normal, onnxruntime
+from tests.padded import check_padded, cropped
 
 ORDER = "q k v pk pv seqlens total cos sin at bias sink k_scale v_scale q_norm k_norm valid"
 TABLES = {"cos": normal(16, 8), "sin": normal(16, 8)}
@@ -123,8 +124,8 @@ def assert_jits(body, inputs, **concrete):
 
 @pytest.mark.parametrize(
     ("lengths", "queries", "past"),
-    [([6, 3], 1, 6), ([4, 2], 4, 9), ([4, 2], 4, 0), ([6], 4, 2)],
-    ids=["buffer", "prompt_in_buffer", "empty_past", "past_shorter_than_the_step"],
+    [([4, 2], 4, 0), ([6], 4, 2)],
+    ids=["empty_past", "past_shorter_than_the_step"],
 )
 def test_a_traced_total(lengths, queries, past):
     inputs = step(lengths, queries, past)
@@ -137,44 +138,65 @@ def test_concrete_lengths_tell_whether_the_cache_grows(lengths, queries, past):
     assert_jits(node(inputs), inputs, seqlens=inputs.pop("seqlens"))
 
 
-def test_a_bias_tells_that_the_cache_grows():
-    inputs = step([6], 2, 4) | {"bias": normal(1, 4, 2, 6)}
+@pytest.mark.parametrize("past", [4, 9], ids=["growing", "buffer"])
+def test_a_bias_tells_whether_the_cache_grows(past):
+    inputs = step([6], 2, past) | {"bias": normal(1, 4, 2, 6)}
     assert_jits(node(inputs), inputs)
 
 
-@pytest.mark.parametrize("width", [5, 6], ids=["buffer", "growing"])
-def test_a_mask_that_is_counted_tells_whether_the_cache_grows(width):
-    inputs = step([width], 1, 5)
+def test_a_counted_mask_that_fits_the_past_shows_a_buffer():
+    inputs = step([4], 1, 5)
     body = "total = ReduceSum<keepdims=0>(mask) " + node(inputs)
-    inputs["mask"] = np.ones((1, inputs.pop("total")), np.int32)
-    assert_jits(body, inputs)
+    del inputs["total"]
+    assert_jits(body, inputs | {"mask": np.int32([[1, 1, 1, 1, 0]])})
+    with pytest.raises(onnx2jax.DynamicShapeError, match="padded"):
+        assert_jits(body, inputs | {"mask": np.int32([[1, 1, 1, 1, 0, 0]])})
 
 
-@pytest.mark.parametrize("attributes", ["do_rotary=1", "local_window_size=2 smooth_softmax=1"])
-@pytest.mark.parametrize(("lengths", "queries", "past"), [([7, 3], 1, 6), ([7], 3, 4)])
-def test_unforeseen_growth_attends_rightly_and_marks_the_present(lengths, queries, past, attributes):
-    inputs = step(lengths, queries, past) | TABLES
-    proto = build(node(inputs, attributes), inputs, outputs=OUTPUTS)
-    model, (want, *presents) = onnx2jax.load(proto), onnxruntime(proto, inputs)
-    y, *caches = jax.jit(model)(**inputs)
-    assert_close(y, want)
-    for cache, present in zip(caches, presents, strict=True):
-        assert np.isnan(cache[0]).all()
-        assert_close(cache[1:], present[1:, :, :past])
+@pytest.mark.parametrize(("lengths", "queries", "past"), [([7, 3], 1, 6), ([6, 3], 1, 6), ([7], 3, 4)])
+def test_a_cache_whose_length_a_trace_hides_needs_padded(lengths, queries, past):
+    inputs = step(lengths, queries, past)
+    proto = build(node(inputs), inputs, outputs=OUTPUTS)
+    model, wanted = onnx2jax.load(proto), onnxruntime(proto, inputs)
+    with pytest.raises(onnx2jax.DynamicShapeError, match=r'cache grows.*"total".*model\.padded'):
+        jax.jit(model)(**inputs)
+    for got, want in zip(jax.jit(model.padded)(**inputs), wanted, strict=True):
+        assert_close(cropped(got), want)
+    assert_close(jax.jit(onnx2jax.load(proto, outputs=["y"]))(**inputs), wanted[0])
+
+
+def test_a_buffer_is_traced_with_its_size_as_the_total():
+    inputs = step([6, 3], 1, 9) | TABLES
+    proto = build(node(inputs, "do_rotary=1"), inputs, outputs=OUTPUTS)
+    wanted, _ = onnxruntime(proto, inputs), inputs.pop("total")
+    results = jax.jit(onnx2jax.load(proto, constants={"total": np.int32(9)}))(**inputs)
+    jax.tree.map(assert_close, list(results), wanted)
+
+
+def test_lengths_do_not_tell_the_total_of_padded_chunks():
+    inputs = step([6], 3, 6, total=9) | {"valid": np.int32([2])}
+    with pytest.raises(onnx2jax.DynamicShapeError, match="padded"):
+        assert_jits(node(inputs), inputs, seqlens=inputs.pop("seqlens"))
+
+
+def test_a_traced_total_that_contradicts_the_lengths_gives_nan():
+    inputs = step([3], 1, 5, total=6)
+    model, seqlens = onnx2jax.load(build(node(inputs), inputs, outputs=OUTPUTS)), inputs.pop("seqlens")
+    assert all(np.isnan(y).all() for y in jax.jit(lambda x: model(**x, seqlens=seqlens))(inputs))
 
 
 @pytest.mark.parametrize("past", [5, 9])
 def test_gradients_with_a_traced_total(past):
     inputs = step([6, 3], 1, past)
-    model = onnx2jax.load(build(node(inputs), inputs, outputs=OUTPUTS))
+    model = onnx2jax.load(build(node(inputs), inputs))
     counts = {name: inputs.pop(name) for name in ("seqlens", "total")}
-    gradient = jax.grad(lambda floats, counts: (model(**floats, **counts)[0] ** 2).sum())
+    gradient = jax.grad(lambda floats, counts: (model(**floats, **counts) ** 2).sum())
     jax.tree.map(assert_close, jax.jit(gradient)(inputs, counts), gradient(inputs, counts))
 
 
 def test_lengths_beyond_the_past_and_the_step_give_nan():
     inputs = step([8, 3], 1, 6)
-    y, _, _ = jax.jit(onnx2jax.load(build(node(inputs), inputs, outputs=OUTPUTS)))(**inputs)
+    y = jax.jit(onnx2jax.load(build(node(inputs), inputs)))(**inputs)
     assert np.isnan(y).all((1, 2)).tolist() == [True, False]
 
 
@@ -185,7 +207,79 @@ def test_unused_rows_of_a_buffer_reach_neither_results_nor_gradients():
     assert np.isfinite(jax.grad(lambda q: model(**inputs | {"q": q})[0].sum())(inputs["q"])).all()
 
 
-def test_a_quantized_cache_is_refused():
-    inputs = step([3], 3)
-    with pytest.raises(onnx2jax.UnsupportedError, match="k_quant_type"):
-        onnx2jax.load(build(node(inputs, 'k_quant_type="PER_TENSOR"'), inputs))
+def quantized(inputs, kind="PER_TENSOR", bits=8):
+    """`inputs` with a cache of codes, and the attributes that go with it. Some new keys saturate."""
+    batch, heads, past, _ = inputs["pk"].shape
+    dtype, shape = np.int8 if bits == 8 else np.uint8, (1,) if kind == "PER_TENSOR" else (1, 2, 1, 16)
+    codes = {x: integers(0, 256, batch, heads, past, 2 * bits, dtype=dtype) for x in ("pk", "pv")}
+    scales = {x: (2 + np.tanh(normal(*shape))) / 2 ** (bits - 1) for x in ("k_scale", "v_scale")}
+    return inputs | codes | scales, f'k_quant_type="{kind}" v_quant_type="{kind}" kv_cache_bit_width={bits}'
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("PER_TENSOR", 8), ("PER_CHANNEL", 8), ("PER_CHANNEL", 4)])
+@pytest.mark.parametrize(
+    ("lengths", "queries", "past", "attributes"),
+    [
+        ([4, 4], 4, 0, "do_rotary=1"),
+        ([6, 3], 1, 9, "local_window_size=2 softcap=0.5 smooth_softmax=1"),
+        ([7], 3, 4, "scale=0.5"),
+    ],
+    ids=["prompt", "buffer", "growing"],
+)
+def test_a_quantized_cache(lengths, queries, past, attributes, kind, bits):
+    inputs, more = quantized(step(lengths, queries, past) | TABLES, kind, bits)
+    run(inputs, f"{attributes} {more}")
+
+
+def test_a_quantized_sliding_cache():
+    inputs, attributes = quantized(step([11], 2, 5))
+    run(inputs, f"{attributes} sliding_window_cache=1 local_window_size=3")
+
+
+def test_a_quantized_cache_of_half_floats():
+    inputs, attributes = quantized(step([6], 1, 5))
+    run(inputs | {x: inputs[x].astype(np.float16) for x in "qkv"}, attributes, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("kind", ["PER_TENSOR", "PER_CHANNEL"])
+def test_ties_are_quantized_as_in_onnx_runtime(kind):
+    inputs, attributes = quantized(step([9], 9, 0), kind)
+    inputs["k"] = np.float32(integers(-99, 99, 1, 9, 32) + 0.5) * inputs["k_scale"].ravel()
+    run(inputs, attributes)
+
+
+def test_a_quantized_cache_is_padded():
+    inputs, attributes = quantized(step([6], 1, 5))
+    check_padded(
+        build(node(inputs, attributes), inputs, outputs=OUTPUTS), inputs, {x: {2: 8} for x in ("pk", "pv")}
+    )
+
+
+def test_gradients_pass_the_rounding_of_a_quantized_cache():
+    plain = step([3], 3, 0)
+    plain |= {x: np.round(np.tanh(plain[x]) * 64) / 64 for x in "kv"}
+    inputs, attributes = quantized(plain)
+    inputs["k_scale"] = inputs["v_scale"] = np.float32([1 / 64])
+
+    def gradient(inputs, attributes):
+        model = onnx2jax.load(build(node(inputs, attributes), inputs))
+        return jax.grad(lambda new: (model(**inputs | new) ** 2).sum())({x: inputs[x] for x in "qkv"})
+
+    jax.tree.map(assert_close, gradient(inputs, attributes), gradient(plain, ""))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("width=8", "width=0", "kv_cache_bit_width is 0"),
+        ("width=8", "width=4", "stored as uint8"),
+        ("PER_TENSOR", "PER_TOKEN", "k_quant_type"),
+        ("PER_TENSOR", "PER_CHANNEL", "each of 2 × 16 channels"),
+        ("PER_TENSOR", "NONE", "with no quantization"),
+        ("k_scale", '""', "needs k_scale"),
+    ],
+)
+def test_a_malformed_quantized_cache(old, new, message):
+    inputs, attributes = quantized(step([3], 1, 2))
+    with pytest.raises(onnx2jax.Error, match=message):
+        onnx2jax.load(build(node(inputs, attributes).replace(old, new), inputs, symbolic=False))

@@ -20,6 +20,17 @@ def test_rotary_embedding(shape, attributes, at):
     check(body, {"x": normal(*shape), "at": at}, {"cos": normal(9, 4), "sin": normal(9, 4)})
 
 
+@pytest.mark.parametrize("is_weight", [False, True])
+@pytest.mark.parametrize("shape", [(2, 3, 32), (2, 2, 3, 16)])
+def test_a_table_for_the_whole_head_with_a_partial_rotation(shape, is_weight):
+    body = "y = com.microsoft.RotaryEmbedding<num_heads=2, rotary_embedding_dim=6>(x, at, cos, sin)"
+    inputs = {"x": normal(*shape), "at": integers(0, 9, 2, 3)}
+    tables = {"cos": normal(9, 8), "sin": normal(9, 8)}
+    check(body, *((inputs, tables) if is_weight else (inputs | tables,)))
+    with pytest.raises(onnx2jax.ShapeError, match="a column for every 2 of 6"):
+        check(body, inputs, {"cos": normal(9, 5), "sin": normal(9, 5)})
+
+
 def multimodal(attributes, shape):
     node = f"y = com.microsoft.MRotaryEmbedding<{attributes}>(x, ids, cos, sin)"
     inputs = {"x": normal(*shape), "ids": integers(0, 9, 3, shape[0], shape[-2])}
