@@ -11,12 +11,17 @@ from onnx2jax import core
 from onnx2jax.core import UnsupportedError, dtypes
 from onnx2jax.lowering import sub_byte, types
 from onnx2jax.lowering.context import Context, Lowered, lower
+from onnx2jax.lowering.division import divide, opaque
 from onnx2jax.lowering.sharding import varying_like
+
+# On a CPU, older versions of XLA hand a large reduction, with the elementwise steps around it, to a library.
+# Its maximum and minimum return their second operand if either is NaN.
+MAXIMA_LOSE_NAN = jax.__version_info__ < (0, 12)
 
 
 @jax.custom_jvp
 def _pow(x: jax.Array, y: jax.Array) -> jax.Array:
-    """An exponent that is a weight gets no gradient from a negative base, where `lax.pow` gives it NaN."""
+    """A power whose exponent gets a gradient of 0 from a negative base, where `lax.pow` gives it NaN."""
     return lax.pow(x, y)
 
 
@@ -28,11 +33,13 @@ _pow.defjvps(
 
 @jax.custom_jvp
 def sub_peak(x: jax.Array, peak: jax.Array) -> jax.Array:
-    """XLA would fuse a plain subtraction with a product that made x, and skip the rounding that `peak` had.
+    """Subtracts from `x` its own maximum, with a result of exactly 0 at the peak.
 
-    Near 1e10 that leaves hundreds where 0 belongs, and `exp` overflows. The minimum forces the rounding.
+    XLA would fuse a plain subtraction with a product that made `x`, and skip the rounding that `peak` had.
+    Near 1e10 that leaves hundreds where 0 belongs, and `exp` overflows. The minimum forces the rounding, and
+    has `x` second so that it keeps a NaN even where `MAXIMA_LOSE_NAN`.
     """
-    return jnp.minimum(x, peak) - peak
+    return jnp.minimum(peak, x) - peak
 
 
 @sub_peak.defjvp
@@ -47,20 +54,29 @@ def _shift_right(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _divided(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
-    """An integer over 0 gives what XLA defines: all bits set, and `x` remains.
+    """A quotient or a remainder. An integer over 0 gives what XLA defines: all bits set, and `x` remains.
 
     It is spelled out because XLA on JAX 0.10 kills the process when it folds such a division of constants.
     """
-    divide: Callable[[jax.Array, jax.Array], jax.Array] = getattr(lax, name)
-    if not dtypes.is_integer(x.dtype):
+    if name == "div" and x.dtype in dtypes.STANDARD_FLOATS:
         return divide(x, y)
+    plain: Callable[[jax.Array, jax.Array], jax.Array] = getattr(lax, name)
+    if not dtypes.is_integer(x.dtype):
+        return plain(x, y)
     is_zero = lax.eq(y, lax.full_like(y, 0))
-    result = divide(x, lax.select(is_zero, lax.full_like(y, 1), y))
+    result = plain(x, lax.select(is_zero, lax.full_like(y, 1), y))
     return lax.select(is_zero, x if name == "rem" else ~lax.full_like(x, 0), result)
 
 
+def _extreme(pick: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, y: jax.Array) -> jax.Array:
+    """An elementwise maximum or minimum, kept out of the library kernels that would lose a NaN."""
+    if MAXIMA_LOSE_NAN and x.dtype in dtypes.STANDARD_FLOATS:
+        return opaque(pick(opaque(x), opaque(y)))
+    return pick(x, y)
+
+
 def _pinned(x: jax.Array) -> jax.Array:
-    """A float that was just narrowed. XLA on a GPU would skip that, if it is next widened again.
+    """Keeps the rounding of a float that was just narrowed. XLA on a GPU skips it if a widening follows.
 
     To reduce it to the precision that it has changes nothing, and XLA drops that step only after the last of
     its passes that skip conversions. The step assumes a type with infinities, which most of 8 bits lack.
@@ -68,7 +84,7 @@ def _pinned(x: jax.Array) -> jax.Array:
     if x.dtype not in dtypes.STANDARD_FLOATS:
         stored: jax.Array = lax.optimization_barrier(x)
         return stored
-    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    return opaque(x)
 
 
 # All other names are those of functions in `lax`.
@@ -82,7 +98,10 @@ _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "or": lax.bitwise_or,
     "xor": lax.bitwise_xor,
     "div": partial(_divided, "div"),
+    "approximate_div": lax.div,
     "rem": partial(_divided, "rem"),
+    "max": partial(_extreme, lax.max),
+    "min": partial(_extreme, lax.min),
     "pow": _pow,
     "logaddexp": jnp.logaddexp,
     "shift_right": _shift_right,

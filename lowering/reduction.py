@@ -12,9 +12,9 @@ from onnx2jax import core
 from onnx2jax.core import dtypes
 from onnx2jax.lowering import symbolic
 from onnx2jax.lowering.context import Context, Lowered, lower
-from onnx2jax.lowering.elementwise import sub_peak
+from onnx2jax.lowering.elementwise import MAXIMA_LOSE_NAN, sub_peak
 
-_CUMULATIVE = {"sum": lax.cumsum, "prod": lax.cumprod, "max": lax.cummax, "logsumexp": lax.cumlogsumexp}
+_CUMULATIVE = {"sum": lax.cumsum, "prod": lax.cumprod, "logsumexp": lax.cumlogsumexp}
 
 
 def _in_float32(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
@@ -24,8 +24,19 @@ def _in_float32(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax
 
 
 def _along(axis: int, function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
-    """For a function that keeps the shape, and combines elements along an axis."""
+    """Applies a function that combines elements along an axis and keeps the shape, even to an empty axis."""
     return symbolic.resized(_in_float32(function, symbolic.at_least_one(x, [axis])), x.shape)
+
+
+def _keeping_nan(extremes: jax.Array, x: jax.Array, add_up: Callable[[jax.Array], jax.Array]) -> jax.Array:
+    """The maxima or minima of `x`, with NaN wherever one was taken over a NaN.
+
+    `add_up` sums the same groups of elements. A sum of magnitudes is NaN only if one of them is.
+    """
+    if not (MAXIMA_LOSE_NAN and x.dtype in dtypes.STANDARD_FLOATS):
+        return extremes
+    has_nan = jnp.isnan(add_up(lax.abs(lax.stop_gradient(x))))
+    return lax.select(has_nan, lax.full_like(extremes, np.nan), extremes)
 
 
 @lower.register
@@ -34,7 +45,10 @@ def _reduce(op: core.Reduce, context: Context, x: jax.Array) -> Lowered:
         return lax.full(core.without(x.shape, op.axes), core.identity_of(op.name, x.dtype), x.dtype)
     if x.dtype == dtypes.BOOL:
         return (lax.reduce_or if op.name == "max" else lax.reduce_and)(x, op.axes)
-    return _in_float32(lambda x: getattr(lax, f"reduce_{op.name}")(x, op.axes), x)
+    y = _in_float32(lambda x: getattr(lax, f"reduce_{op.name}")(x, op.axes), x)
+    if op.name in ("sum", "prod") or isinstance(op, core.Peak):
+        return y
+    return _keeping_nan(y, x, lambda x: lax.reduce_sum(x, op.axes))
 
 
 @lower.register
@@ -54,15 +68,16 @@ def _reduce_window(op: core.ReduceWindow, context: Context, x: jax.Array) -> Low
     if op.name == "max" and max(op.dilations) > 1:
         return _dilated_max(op, pads, x)
 
-    def slide(x: jax.Array) -> jax.Array:
-        start = np.array(core.identity_of(op.name, x.dtype), x.dtype)
-        combine = lax.add if op.name == "sum" else lax.max
+    def slide(name: core.ReduceName, x: jax.Array) -> jax.Array:
+        start = np.array(core.identity_of(name, x.dtype), x.dtype)
+        combine = lax.add if name == "sum" else lax.max
         result: jax.Array = lax.reduce_window(
             x, start, combine, op.window, op.strides, pads, None, op.dilations
         )
         return result
 
-    return _in_float32(slide, x) if op.name == "sum" else slide(x)
+    add_up = partial(slide, "sum")
+    return _in_float32(add_up, x) if op.name == "sum" else _keeping_nan(slide("max", x), x, add_up)
 
 
 def _dilated_max(op: core.ReduceWindow, pads: Sequence[tuple[int, int]], x: jax.Array) -> jax.Array:

@@ -23,7 +23,8 @@ MAY_IMPORT = {
     "surgery": {"core", "reader", "ops", "expand", "runtime", "jax", "onnx", "google"},
     "generation": {"core", "reader", "expand", "padding", "lowering", "runtime", "model", "jax"},
 }
-UNSTABLE_JAX = re.compile(r"jaxlib\b|jax\.(experimental|extend|interpreters|lib|util)\b|jax(\.\w+)*\._(?!_)")
+# `jax.extend` and `jax.interpreters` are allowed: they are JAX's documented way to define a primitive.
+UNSTABLE_JAX = re.compile(r"jaxlib\b|jax\.(experimental|lib|util)\b|jax(\.\w+)*\._(?!_)")
 
 
 def sources(layer):

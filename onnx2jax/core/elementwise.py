@@ -24,7 +24,7 @@ UnaryName: TypeAlias = Literal[
 ]  # fmt: skip
 BinaryName: TypeAlias = Literal[
     "add", "sub", "mul", "div", "rem", "pow", "max", "min", "logaddexp", "and", "or", "xor", "shift_left",
-    "shift_right", "complex", "sub_peak",
+    "shift_right", "complex", "sub_peak", "approximate_div",
 ]  # fmt: skip
 CompareName: TypeAlias = Literal["eq", "ne", "lt", "le"]
 
@@ -52,7 +52,7 @@ def _divide(a: Array, b: Array) -> Array | None:
 
 
 def _divide_sizes(a: Size, b: Size) -> Size:
-    """Toward zero. A symbolic divisor may be 0 only where the model is invalid anyway.
+    """Divides sizes toward zero. A symbolic divisor may be 0 only where the model is invalid anyway.
 
     Where a sign is unknown, `<` raises Undecided.
     """
@@ -97,7 +97,7 @@ def _fold(name: str, operands: tuple[Array, ...]) -> Array | None:
 
 
 class Elementwise(Op):
-    """All operands have the result's shape."""
+    """An op that treats each element on its own. All operands have the result's shape."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,10 @@ class Unary(Elementwise):
 
 @dataclass(frozen=True)
 class Binary(Elementwise):
-    """`div` and `rem` truncate, as in C. `shift_right` keeps the sign. `max` and `min` keep NaN.
+    """An op on two operands of one type.
+
+    `div` of floats is correctly rounded. `div` of integers and `rem` truncate, as in C. `shift_right` keeps
+    the sign, and `max` and `min` keep NaN. `approximate_div` may be off in its last bits, but fuses better.
 
     `sub_peak` subtracts from x its own maximum, which gets no gradient. It is exactly 0 at the peak.
     """
@@ -257,7 +260,7 @@ def compare(name: CompareName, a: Operand, b: Operand) -> Value:
 
 
 def where(condition: Value, a: Operand, b: Operand) -> Value:
-    """One of `a` and `b` must be a Value, to give the type."""
+    """`a` where `condition` holds, and else `b`. One of the two must be a Value, to give the type."""
     return apply(Select(), *broadcast_together(condition, *_typed(a, b)))
 
 
@@ -281,7 +284,7 @@ def rounded(x: Value) -> Value:
 
 
 def with_gradient(y: Value, surrogate: Value) -> Value:
-    """See WithGradient."""
+    """`y`, with the derivatives of `surrogate`."""
     if y.data is not None:
         return y
     dtype = y.dtype if y.dtype in dtypes.STANDARD_FLOATS else FLOAT32
@@ -302,15 +305,6 @@ def clip(x: Value, low: Operand, high: Operand) -> Value:
 
 def is_nan(x: Value) -> Value:
     return not_equal(x, x)
-
-
-def divide_exactly(x: Value, divisor: Operand) -> Value:
-    """The correctly rounded quotient, which decides ties.
-
-    XLA replaces a constant or broadcast divisor with a product by its rounded reciprocal. It cannot
-    when the divisor depends on `x`, as it does here in a way that changes no result.
-    """
-    return x / where(is_nan(x), x, divisor)
 
 
 exp, log, sqrt, rsqrt = (partial(unary, name) for name in ("exp", "log", "sqrt", "rsqrt"))

@@ -18,7 +18,7 @@ from onnx2jax.core.layout import Broadcast, broadcast_to, reshape, unsqueeze, wi
 from onnx2jax.core.sources import constant, iota
 
 ReduceName: TypeAlias = Literal["sum", "prod", "max", "min"]
-CumulativeName: TypeAlias = Literal["sum", "prod", "max", "logsumexp"]
+CumulativeName: TypeAlias = Literal["sum", "prod", "logsumexp"]
 Axes: TypeAlias = int | Iterable[int] | None
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -36,7 +36,10 @@ def identity_of(name: ReduceName, dtype: dtypes.DType) -> float:
 
 @dataclass(frozen=True)
 class Reduce(Op):
-    """On booleans, `max` is any and `min` is all. 16-bit floats accumulate in float32."""
+    """Combines the elements along `axes`, and drops those axes.
+
+    `max` and `min` keep NaN, and on booleans they are any and all. 16-bit floats accumulate in float32.
+    """
 
     name: ReduceName
     axes: tuple[int, ...]
@@ -57,8 +60,13 @@ class Reduce(Op):
 
 
 @dataclass(frozen=True)
+class Peak(Reduce):
+    """A maximum that may pass over a NaN, which can be faster. It suits `sub_peak`, which keeps the NaN."""
+
+
+@dataclass(frozen=True)
 class ArgReduce(Op):
-    """The index of the first greatest or least element."""
+    """The index of the first greatest or least element. NaN counts as both."""
 
     name: Literal["max", "min"]
     axis: int
@@ -108,7 +116,7 @@ class ReduceWindow(Op):
 
 @dataclass(frozen=True)
 class Softmax(Op):
-    """Computed from the largest element down, in at least float32."""
+    """A softmax or its logarithm, computed relative to the largest element and in at least float32."""
 
     axis: int
     log: bool = False
@@ -146,7 +154,7 @@ class TopK(Op):
 
 
 def reduce(name: ReduceName, x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    """None means all axes, and an empty sequence none."""
+    """Reduces `x` along `axes`. None means all axes, and an empty sequence none."""
     axes = tuple(sorted(normalize_axes(axes, x.rank)))
     match x:
         # The sum of a mask of ones is a size, and files take a cache's length from it.
@@ -163,16 +171,9 @@ reduce_max, reduce_min = partial(reduce, "max"), partial(reduce, "min")
 
 
 def reduce_mean(x: Value, axes: Axes = None, keepdims: bool = False) -> Value:
-    """At run time it multiplies by the count's reciprocal.
-
-    XLA would do so anyway, but only where it sees a constant. This way an eager gradient, a jitted one and a
-    padded one all round alike, which matters where a normalisation's gradient mostly cancels.
-    """
     axes = normalize_axes(axes, x.rank)
     total = reduce_sum(widen(x) if dtypes.is_float(x.dtype) else x, axes, keepdims)
     count = product(x.shape[axis] for axis in axes)
-    if dtypes.is_float(x.dtype) and total.data is None:
-        return convert(total * (1 / constant(count, total.dtype)), x.dtype)
     return total if count == 0 and dtypes.is_integer(x.dtype) else convert(total / count, x.dtype)
 
 

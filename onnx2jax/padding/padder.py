@@ -110,11 +110,9 @@ class Padder:
     def _apply(self, node: Node, parts: Sequence[Part]) -> Results:
         op, operands = node.op, [x.data for x in parts]
         # On exact sizes this node would have been folded. What follows may round it, so every bit counts.
-        if not node.varies and any(x.node.varies for x in operands) and dtypes.is_float(operands[0].dtype):
-            if op == core.Binary("div"):
-                return core.divide_exactly(*(self.fit(x, node.outputs[0].shape) for x in operands))
-            if operands[0].dtype == dtypes.FLOAT64 and not self.has_float64 and _rounds(node):
-                raise Undecided("it rounds a float64 that is computed from sizes, which needs jax_enable_x64")
+        is_of_sizes = not node.varies and any(x.node.varies for x in operands)
+        if is_of_sizes and operands[0].dtype == dtypes.FLOAT64 and not self.has_float64 and _rounds(node):
+            raise Undecided("it rounds a float64 that is computed from sizes, which needs jax_enable_x64")
         if symbols_in(node) or core.holds_check(node) or (op.bodies and not isinstance(op, core.Composite)):
             return rule(op, self, node, *parts)
         return core.apply_many(op, *operands) if operands else node.outputs

@@ -14,6 +14,7 @@ from onnx2jax.rewrite.common.fold_affine import fold_affine
 from onnx2jax.rewrite.common.integer_products import integer_products
 from onnx2jax.rewrite.common.layout import sink_transposes
 from onnx2jax.rewrite.common.packed_weights import packed_lookups, packed_products
+from onnx2jax.rewrite.common.reciprocals import use_reciprocals
 from onnx2jax.rewrite.common.recognise import recognise
 from onnx2jax.rewrite.common.shared_heads import share_heads
 from onnx2jax.rewrite.common.simplify import simplify
@@ -27,7 +28,7 @@ def plain_form(node: Node, site: Site) -> Value | None:
 
 
 _COMMON: Mapping[str, Sequence[Rewrite]] = {
-    "recognise": (simplify, recognise),
+    "recognise": (simplify, recognise, use_reciprocals),
     "heads": (share_heads,),
     "forms": (packed_products, packed_lookups, plain_form),
     "layout": (sink_transposes, simplify, fold_affine),

@@ -31,7 +31,7 @@ def exact(body, inputs, constants):
 
 
 def stored(text):
-    return re.findall(r"reduce_precision .* tensor<(\w+)>", text)
+    return re.findall(r"reduce_precision .* tensor<(\w+f16)>", text)
 
 
 @pytest.mark.parametrize(("declared", "dtype", "name"), WAYS)

@@ -33,7 +33,7 @@ def _quantized(y: Value, scale: Value, zero: Value | None, dtype: DType) -> Valu
 
 
 def _ratio(x: Value, y_scale: Value) -> Value:
-    return core.divide_exactly(x, scalar("the result's scale", y_scale))
+    return x / scalar("the result's scale", y_scale)
 
 
 def _shifted(steps: Value, zero: Value | None, dtype: DType) -> Value:

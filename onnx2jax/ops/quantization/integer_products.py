@@ -68,7 +68,7 @@ def qlinear_conv(
 
 def requantize(total: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
     """Integers in units of `scale`, quantized anew. The scales are divided first, as in other runtimes."""
-    ratio = core.divide_exactly(scale, core.widen(scalar("the result's scale", y_scale)))
+    ratio = scale / core.widen(scalar("the result's scale", y_scale))
     steps = nearest_step(core.convert(total, FLOAT32) * core.broadcast_to(ratio, total.shape))
     return saturated(steps + core.convert(scalar("the result's zero point", y_zero), FLOAT32), y_zero.dtype)
 

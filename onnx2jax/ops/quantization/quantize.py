@@ -27,7 +27,7 @@ def quantize_linear(
     natural = scale.dtype if scale.dtype in dtypes.STANDARD_FLOATS else FLOAT32
     working = dtypes.from_onnx(precision) if precision else natural
     divisor = spread("the scale", _rounded_to(working, scale), x, axis, block_size)
-    steps = _rounded_to(working, core.divide_exactly(_rounded_to(working, x), divisor))
+    steps = _rounded_to(working, _rounded_to(working, x) / divisor)
     if dtypes.is_integer(dtype):
         steps = nearest_step(steps)
     if zero_point is not None:
@@ -90,8 +90,8 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
     x = core.widen(x)
     low, high = (core.stop_gradient(core.reduce(name, x)) for name in ("min", "max"))
     low, high = core.minimum(low, 0), core.maximum(high, 0)
-    scale = core.where(core.equal(low, high), 1, core.divide_exactly(high - low, 255))
-    zero_point = _clipped(core.unary("round", core.divide_exactly(-low, scale)), UINT8)
+    scale = core.where(core.equal(low, high), 1, (high - low) / 255)
+    zero_point = _clipped(core.unary("round", -low / scale), UINT8)
     return quantize(x, scale, zero_point), scale, zero_point
 
 

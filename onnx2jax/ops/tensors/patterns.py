@@ -66,7 +66,7 @@ def _float_count(*operands: Value) -> Size:
 def _count_in_program(*operands: Value) -> Size:
     """On bounded sizes there may be only float32, so it is claimed that rounding cannot change the count."""
     start, limit, delta = (core.convert(core.rounded(x), dtypes.FLOAT32) for x in operands)
-    steps, ends = core.divide_exactly(limit - start, delta), core.stack([start, limit, delta])
+    steps, ends = (limit - start) / delta, core.stack([start, limit, delta])
     is_exact = _are_whole(ends) | _are_whole(ends * 1024)  # as halves and quarters then are
     slack = (abs(start) + abs(limit)) / abs(delta) * 2**-21
     core.assume((is_exact & core.not_equal(delta, 0)) | (abs(steps - core.unary("round", steps)) > slack))

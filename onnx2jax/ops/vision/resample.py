@@ -54,21 +54,21 @@ class Stretch:
         gaps = core.constant(core.max_size(self.length - 1, 1), dtype)
         match self.transform:
             case "asymmetric":
-                return core.divide_exactly(i, self.scale)
+                return i / self.scale
             case "align_corners":
-                return core.divide_exactly(i * last, gaps)
+                return i * last / gaps
             case "tf_crop_and_resize":
                 start, end = self.region
-                spread = start * last + core.divide_exactly(i * (end - start) * last, gaps)
+                spread = start * last + i * (end - start) * last / gaps
                 return core.where(several, spread, 0.5 * (start + end) * last)
-        centres = core.divide_exactly(i + 0.5, self.scale)
+        centres = (i + 0.5) / self.scale
         match self.transform:
             case "tf_half_pixel_for_nn":
                 return centres
             case "pytorch_half_pixel":
                 return core.where(several, centres - 0.5, 0)
             case "half_pixel_symmetric":
-                shown = core.divide_exactly(core.constant(self.length, dtype), self.scale * self.size)
+                shown = core.constant(self.length, dtype) / (self.scale * self.size)
                 return (last + 1) / 2 * (1 - shown) + centres - 0.5
         return centres - 0.5
 

@@ -103,7 +103,7 @@ def roi_align(
         lengths = [bottom - top, right - left]
         if transform == "output_half_pixel":
             lengths = [core.maximum(length, 1) for length in lengths]
-        widths = [core.divide_exactly(length, bins) for length, bins in zip(lengths, shape, strict=True)]
+        widths = [length / bins for length, bins in zip(lengths, shape, strict=True)]
         counts = [
             core.constant(sampling_ratio, box.dtype) if sampling_ratio else core.ceil(w) for w in widths
         ]
@@ -151,7 +151,7 @@ def roi_align_10(
 
 def _bin_spans(first: Value, last: Value, bins: int, size: Size) -> tuple[Value, Value]:
     """Where each bin starts and stops, when they share the elements from `first` to `last`."""
-    width = core.divide_exactly(core.maximum(last - first + 1, 1), bins)
+    width = core.maximum(last - first + 1, 1) / bins
     i = core.iota(bins, first.dtype)
     start, stop = core.floor(i * width) + first, core.ceil((i + 1) * width) + first
     return core.clip(start, 0, size), core.clip(stop, 0, size)

@@ -38,13 +38,16 @@ def _weighs_by_softmax(op: Op, operands: Sequence[Value]) -> bool:
 
 
 def _divided_late(op: Op, operands: Sequence[Value]) -> Value | None:
-    """A row that is wholly masked is NaN, as its softmax is, but puts no NaN into any gradient.
+    """The product of a softmax with the values, as that of its exponentials over their sum.
 
+    A row that is wholly masked is NaN, as its softmax is, but puts no NaN into any gradient.
     Only derivatives guard against it, since a select here slows a whole transformer by a tenth.
     """
     if not _weighs_by_softmax(op, operands):
         return None
     (scores,), values = operands[0].inputs, operands[1]
-    powers = core.exp(core.binary("sub_peak", scores, core.reduce_max(scores, -1, keepdims=True)))
+    peak = core.apply(core.Peak("max", (scores.rank - 1,)), scores)
+    powers = core.exp(core.binary("sub_peak", scores, core.unsqueeze(peak, [scores.rank - 1])))
     weighted, total = core.apply(op, powers, values), core.reduce_sum(powers, -1, keepdims=True)
-    return core.with_gradient(weighted / total, weighted / core.where(core.equal(total, 0), 1, total))
+    totals = total, core.where(core.equal(total, 0), 1, total)
+    return core.with_gradient(*(core.binary("approximate_div", weighted, x) for x in totals))
