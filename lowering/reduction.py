@@ -14,7 +14,7 @@ from onnx2jax.lowering import symbolic
 from onnx2jax.lowering.context import Context, Lowered, lower
 from onnx2jax.lowering.elementwise import MAXIMA_LOSE_NAN, sub_peak
 
-_CUMULATIVE = {"sum": lax.cumsum, "prod": lax.cumprod, "logsumexp": lax.cumlogsumexp}
+_CUMULATIVE = {"sum": lax.cumsum, "prod": lax.cumprod, "max": lax.cummax, "logsumexp": lax.cumlogsumexp}
 
 
 def _in_float32(function: Callable[[jax.Array], jax.Array], x: jax.Array) -> jax.Array:
@@ -59,7 +59,10 @@ def _arg_reduce(op: core.ArgReduce, context: Context, x: jax.Array) -> Lowered:
 
 @lower.register
 def _cumulative(op: core.Cumulative, context: Context, x: jax.Array) -> Lowered:
-    return _along(op.axis, lambda x: _CUMULATIVE[op.name](x, op.axis, op.reverse), x)
+    def run(name: str, x: jax.Array) -> jax.Array:
+        return _along(op.axis, lambda x: _CUMULATIVE[name](x, op.axis, op.reverse), x)
+
+    return _keeping_nan(run("max", x), x, partial(run, "sum")) if op.name == "max" else run(op.name, x)
 
 
 @lower.register

@@ -18,7 +18,7 @@ from onnx2jax.core.layout import Broadcast, broadcast_to, reshape, unsqueeze, wi
 from onnx2jax.core.sources import constant, iota
 
 ReduceName: TypeAlias = Literal["sum", "prod", "max", "min"]
-CumulativeName: TypeAlias = Literal["sum", "prod", "logsumexp"]
+CumulativeName: TypeAlias = Literal["sum", "prod", "max", "logsumexp"]
 Axes: TypeAlias = int | Iterable[int] | None
 
 _UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
