@@ -47,7 +47,7 @@ def suite(names: Sequence[str], setting: Setting) -> Report:
 
 
 def _measure(name: str, measures: Sequence[str], setting: Setting, position: str) -> Result:
-    """A model that is not known to be right gets no other figures."""
+    """Checks one model's accuracy, and takes the other measures only if it is right."""
     result = Result(name)
     with _recording(result, "accuracy"):
         case = zoo.fetch(name, setting.zoo) if name in zoo.MODELS else _own_case(Path(name))
@@ -62,7 +62,7 @@ def _measure(name: str, measures: Sequence[str], setting: Setting, position: str
 
 @contextmanager
 def _recording(result: Result, measure: str) -> Iterator[None]:
-    """A failure of any kind is part of the result, so that it does not cost a long run its other figures."""
+    """Records a measure's failure, or why it does not apply, in `result`, so that the run goes on."""
     try:
         yield
     except NotApplicable as reason:

@@ -67,7 +67,7 @@ def draw(results: Sequence[Result], caption: str, path: Path) -> None:
 
 
 def _plot(axes: Axes, panel: Panel, results: Sequence[Result]) -> None:
-    """Dots rather than bars, since a logarithmic axis has no zero."""
+    """Draws one panel. It has dots rather than bars, since a logarithmic axis has no zero."""
     rows = {i: x.figures[panel.measure] for i, x in enumerate(results) if panel.measure in x.figures}
     shown = [0.7, 1.4] if panel.parity else []
     for order, (label, value_of) in enumerate(panel.series.items()):

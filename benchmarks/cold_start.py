@@ -36,7 +36,10 @@ def cold_start(case: Case, device: jax.Device, precision: str) -> dict[str, floa
 
 
 def peak_bytes() -> int:
-    """On Linux `getrusage` starts from the parent's peak, so the kernel's own record is read there."""
+    """This process's peak resident memory. On Linux it is read from /proc.
+
+    There `getrusage` starts from the parent's peak.
+    """
     status = Path("/proc/self/status")
     if not status.exists():
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -44,7 +47,10 @@ def peak_bytes() -> int:
 
 
 def _measure(path: str, inputs_path: str, precision: str) -> dict[str, float]:
-    """An idle process has done its imports and compiled one trivial program."""
+    """The time to the first result, and the peak memory above that of an idle process.
+
+    An idle process has done its imports and compiled one trivial program.
+    """
     jax.jit(lambda x: x + 1)(np.zeros(1, np.float32)).block_until_ready()
     idle = peak_bytes()
 

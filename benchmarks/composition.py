@@ -26,7 +26,7 @@ Params = Mapping[str, jax.Array]
 
 @dataclass(frozen=True)
 class Pair:
-    """Two calls with equal results."""
+    """Two calls to compare in time, whose results must be equal."""
 
     ours: Call
     baseline: Call
@@ -34,12 +34,12 @@ class Pair:
 
 
 def _transposed(params: Params) -> Params:
-    """From ONNX's layout to the one that a JAX program would keep."""
+    """The params transposed from ONNX's layout to the one that a JAX program would keep."""
     return {name: x.T for name, x in params.items()}
 
 
 def _by_hand(precision: str, params: Params, x: jax.Array) -> jax.Array:
-    """policy_mlp, as one would write it in JAX."""
+    """The model policy_mlp, as one would write it in JAX."""
     for layer, activation in (("net.0", jax.nn.elu), ("net.2", jax.nn.elu), ("net.4", jnp.tanh)):
         x = activation(jnp.dot(x, params[f"{layer}.weight"], precision=precision) + params[f"{layer}.bias"])
     return x

@@ -39,7 +39,7 @@ class Setting:
 
 
 def verified(got: object, want: object, tolerance: float = reference.TOLERANCE) -> float:
-    """The difference. A wrong result gets no time."""
+    """The difference between two results. Above the tolerance it raises, so nothing wrong is timed."""
     error = reference.difference(got, want)
     if error > tolerance:
         raise onnx2jax.Error(f"a wrong result: it is off by {error:.1e}, and the tolerance is {tolerance:g}")
@@ -47,7 +47,7 @@ def verified(got: object, want: object, tolerance: float = reference.TOLERANCE) 
 
 
 def chosen(names: Sequence[str], known: Mapping[str, object]) -> list[str]:
-    """The names on the command line, or else all."""
+    """The names on the command line, or all `known` ones if there are none. An unknown one is an error."""
     if unknown := [name for name in names if name not in known]:
         raise app.UsageError(f'there is no "{unknown[0]}". There are: {", ".join(known)}', exitcode=2)
     return list(names or known)

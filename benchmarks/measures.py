@@ -30,7 +30,7 @@ class NotApplicable(Exception):
 
 @dataclass(frozen=True)
 class Subject:
-    """A case with the engines that its measures share."""
+    """A model with its inputs, and the engines that its measures share."""
 
     case: Case
     setting: Setting
@@ -92,7 +92,7 @@ def _batch_axes(model: Model, inputs: Feeds) -> dict[str, int]:
 
 
 def training(subject: Subject) -> Figures:
-    """Forward plus backward: a loss over all float outputs, and its gradient for all params."""
+    """Times forward plus backward: a loss over all float outputs, and its gradient for all params."""
     model = subject.model
     if not model.params:
         raise NotApplicable("it has no params")

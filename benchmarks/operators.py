@@ -45,7 +45,7 @@ class Convolution:
     batch: int = 1
 
     def choice(self) -> Choice:
-        """Padded to keep its size at stride 1."""
+        """The forms of this convolution, which is padded to keep its size at stride 1."""
         pad = self.dilation * (self.width // 2)
         op = core.Conv((self.stride,) * 2, (self.dilation,) * 2, ((pad, pad),) * 2, self.groups)
         kernel = self.width, self.width, self.inputs // self.groups, self.outputs

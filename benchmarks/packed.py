@@ -54,7 +54,7 @@ def packed(names: Sequence[str], setting: Setting) -> Report:
 
 
 def _as_onnx(*, is_packed: bool) -> onnx.ModelProto:
-    """A chain of layers, whose weights have the same values either way."""
+    """A model that is a chain of products, whose weights have the same values whether packed or not."""
     rng, nodes, weights = np.random.default_rng(0), [], {}
     for i, (inputs, outputs) in enumerate(SHAPES):
         codes = rng.integers(1, 16, (outputs, inputs // BLOCK, BLOCK), np.uint8)

@@ -68,7 +68,10 @@ def _steps(name: str, setting: Setting) -> Steps:
 
 
 def _gradients(steps: Steps) -> dict[str, float]:
-    """Exporters rename, reshape and transpose weights, and merge equal ones, so they are paired by value."""
+    """Compares the gradient of each param with PyTorch's.
+
+    Exporters rename, reshape and transpose weights, and merge equal ones, so they are paired by value.
+    """
     _, ours = jax.tree.map(np.asarray, steps.ours())
     steps.theirs()
     names = {np.asarray(weight).tobytes(): name for name, weight in steps.model.params.items()}
@@ -85,7 +88,7 @@ def _gradients(steps: Steps) -> dict[str, float]:
 
 
 def _layouts(parameter: torch.Tensor) -> Iterator[tuple[bytes, Array]]:
-    """The bytes that an exporter may have stored, each with the gradient in the same order."""
+    """The bytes of a parameter in each order that an exporter may store, with its gradient in that order."""
     assert parameter.grad is not None
     weight, gradient = as_numpy(parameter), as_numpy(parameter.grad)
     yield weight.tobytes(), gradient

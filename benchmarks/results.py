@@ -14,7 +14,7 @@ DISPATCH_SECONDS = 1e-3
 
 @dataclass(frozen=True)
 class Result:
-    """By measure: its figures, or why it does not apply, or how it failed."""
+    """One model's results. Each measure has its figures, or why it does not apply, or how it failed."""
 
     name: str
     figures: dict[str, Figures] = field(default_factory=dict)
@@ -60,7 +60,7 @@ def figures_of(results: Sequence[Result], measure: str) -> dict[str, Figures]:
 
 
 def summary(results: Sequence[Result]) -> Mapping[str, float]:
-    """Of latency over ONNX Runtime's. It is empty if no model counts."""
+    """The geometric mean and the worst ratio of latency to ONNX Runtime's, or {} if no model counts."""
     timed = figures_of(results, "latency").values()
     ratios = [x["over_onnxruntime"] for x in timed if x["onnxruntime"] >= DISPATCH_SECONDS]
     if not ratios:

@@ -37,7 +37,7 @@ def _model(nodes: Sequence[NodeProto], weights: Sequence[TensorProto], width: in
 
 
 def long_model(count: int) -> bytes:
-    """Residual blocks of five nodes, each with a weight and with shape arithmetic."""
+    """A model of `count` nodes, in residual blocks of five that have a weight and shape arithmetic."""
     nodes, weights = [], []
     for i in range(count // 5):
         weights.append(numpy_helper.from_array(np.eye(8, dtype=np.float32), f"w{i}"))
@@ -52,7 +52,7 @@ def long_model(count: int) -> bytes:
 
 
 def _load_seconds(content: bytes) -> float:
-    """Processor time, with the garbage collector's share."""
+    """The processor time that `load` takes, the garbage collector's share included."""
     gc.collect()
     start = time.process_time()
     onnx2jax.load(content)
@@ -70,7 +70,7 @@ def _nodes(setting: Setting) -> Report:
 
 
 def write_heavy_model(path: Path, x: np.ndarray, layers: int) -> np.ndarray:
-    """Returns NumPy's result for `x`. It holds one layer in memory at a time."""
+    """Writes a model with large external weights, a layer at a time, and returns NumPy's result for `x`."""
     rng, width = np.random.default_rng(0), x.shape[1]
     nodes, weights = [], []
     with path.with_name("weights.bin").open("wb") as file:

@@ -80,7 +80,10 @@ def measure(case: zoo.Case, stream: Stream, calls: int, setting: Setting) -> dic
 
 
 def _full_over_exact(case: zoo.Case, feeds: Sequence[Feeds], setting: Setting) -> float:
-    """On the first inputs. The axes that change in the stream are padded, to just their real sizes."""
+    """The time of a padded program with no room to spare, over that of the exact one, on the first inputs.
+
+    It pads the axes that change in the stream, to just their real sizes.
+    """
     inputs = feeds[0]
     model = onnx2jax.load(case.path, precision=setting.precision, buckets=False)
     given = {

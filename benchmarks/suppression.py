@@ -24,7 +24,7 @@ from onnx2jax.runtime.timing import awaited, race
 
 @dataclass(frozen=True)
 class Scene:
-    """Boxes of 50 to 100 pixels a side, with uniform scores."""
+    """A set of boxes to suppress, of 50 to 100 pixels a side, with uniform scores."""
 
     threshold: float
     limit: int

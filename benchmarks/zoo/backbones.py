@@ -11,7 +11,10 @@ from benchmarks.zoo.torch_export import Network, export
 
 
 def _exported(config: transformers.PretrainedConfig, path: Path, rng: Generator) -> list[Feeds]:
-    """BatchNormalization gets the statistics of one batch, or the activations would fade to nothing."""
+    """Exports the network of `config` with seeded weights, and returns two sets of inputs.
+
+    BatchNormalization gets the statistics of one batch, or the activations would fade to nothing.
+    """
     torch.manual_seed(0)
     net = transformers.AutoModel.from_config(config)
     for norm in (module for module in net.modules() if isinstance(module, torch.nn.BatchNorm2d)):
@@ -35,7 +38,7 @@ def convnext(path: Path, rng: Generator) -> list[Feeds]:
 
 
 def regnet(path: Path, rng: Generator) -> list[Feeds]:
-    """Grouped convolutions, with 24 channels to a group."""
+    """RegNet, whose convolutions are grouped, with 24 channels to a group."""
     widths, depths = [72, 168, 408, 912], [2, 4, 10, 2]
     config = transformers.RegNetConfig(layer_type="x", groups_width=24, hidden_sizes=widths, depths=depths)
     return _exported(config, path, rng)

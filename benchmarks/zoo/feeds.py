@@ -15,7 +15,7 @@ def normal(rng: Generator, *shape: int) -> Array:
 
 
 def tokens(rng: Generator, batch: int, length: int) -> Feeds:
-    """All rows but the first end in padding."""
+    """Random token ids with their attention mask. All rows but the first end in padding."""
     mask = np.ones((batch, length), np.int64)
     mask[1:, length * 3 // 4 :] = 0
     return {"input_ids": rng.integers(1000, 20000, (batch, length)), "attention_mask": mask}

@@ -12,7 +12,7 @@ from benchmarks.zoo.torch_export import IMAGE_AXES, Network, export
 
 
 def minilm_network() -> Network:
-    """What the published minilm was exported from."""
+    """The PyTorch network that the published minilm was exported from."""
     net = AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     net.pooler = None
     return Network(net, lambda m, ids, mask, types: m(ids, attention_mask=mask, token_type_ids=types)[0])

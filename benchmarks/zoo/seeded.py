@@ -48,7 +48,7 @@ def unet_network() -> Network:
 
 
 def unet(path: Path, rng: Generator) -> list[Feeds]:
-    """GroupNorm and ConvTranspose, as in diffusion and segmentation nets."""
+    """A U-Net with GroupNorm and ConvTranspose, as in diffusion and segmentation."""
     sets = [{"image": normal(rng, 1, 3, 128, 128)}, {"image": normal(rng, 2, 3, 48, 64)}]
     export(unet_network(), sets[1], IMAGE_AXES, path, opset=21, dynamo=True)
     return sets

@@ -10,12 +10,12 @@ from onnx2jax.core.dtypes import FLOAT32, INT64, STANDARD_FLOATS, STRING, Array,
 
 
 def stash_dtype(stash_type: int) -> DType:
-    """Some exporters write 0, the code for no type, and mean the default."""
+    """The type that a `stash_type` attribute names. Some exporters write 0 for the default, float32."""
     return from_onnx(stash_type) if stash_type else FLOAT32
 
 
 def as_float_type(name: str, dtype: DType) -> DType:
-    """Refuse a type that arithmetic is not done in."""
+    """Returns `dtype`, after refusing any that is not a float of 16, 32 or 64 bits."""
     core.check_choice(name, dtype.name, [known.name for known in STANDARD_FLOATS])
     return dtype
 
@@ -40,14 +40,14 @@ def check_length(name: str, items: Sized, *lengths: int) -> None:
 
 
 def check_parallel(**lists: Sized) -> None:
-    """Refuse attributes that describe the same things unless they are equally long."""
+    """Refuses lists of different lengths, where each must have an entry for the same things."""
     length = len(next(iter(lists.values())))
     for name, items in lists.items():
         check_length(name, items, length)
 
 
 def as_indices(name: str, items: Sequence[int] | Array, count: float = np.inf) -> Array:
-    """An attribute whose elements must lie in [0, count)."""
+    """An attribute as an array of indices, after checking that they lie in [0, count)."""
     indices = np.asarray(items, INT64)
     wrong = indices[(indices < 0) | (indices >= count)]
     if wrong.size:

@@ -10,7 +10,7 @@ def check_together(**inputs: Value | None) -> None:
 
 
 def scalar(name: str, x: Value) -> Value:
-    """Exporters often give a vector of one element where the specification asks for a scalar."""
+    """A tensor of one element as a scalar. Exporters often give a vector where a scalar is specified."""
     if core.differ(x.size, 1):
         raise ShapeError(f"{name} is {x}, but must be one number")
     return core.reshape(x, ())

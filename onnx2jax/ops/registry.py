@@ -33,7 +33,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Result])
 
 @dataclass(frozen=True, eq=False)
 class Role:
-    """`convert` turns the input into what the function receives."""
+    """Marks an input that has a special use. `convert` turns the input into what the function receives."""
 
     convert: Callable[[Value], object] = lambda value: value
     decides_shape: bool = True
@@ -62,11 +62,11 @@ class Subgraph(Protocol):
 
     @property
     def input_ranks(self) -> Sequence[int | None]:
-        """As the file declares them."""
+        """The rank that the file declares for each input, or None."""
 
     @property
     def output_dtypes(self) -> Sequence[core.dtypes.DType | None]:
-        """As the file declares them."""
+        """The element type that the file declares for each output, or None."""
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Operator:
 
     @cached_property
     def signature(self) -> inspect.Signature:
-        """With those keys as optional keywords."""
+        """The function's signature, with the keys of an unpacked TypedDict as optional keywords."""
         declared = inspect.signature(self.function).parameters
         keys = [name for name in self.hints if name not in declared]
         kept = [p for p in declared.values() if not (keys and p.kind == p.VAR_KEYWORD)]
@@ -98,7 +98,7 @@ class Operator:
 
     @cached_property
     def _parts(self) -> dict[str, tuple[object, ...]]:
-        """Each input's annotation, with the members of a union and the marks on them."""
+        """For each input: its annotation, the members of that if it is a union, and their Role marks."""
         members = {p.name: (self.hints[p.name], *get_args(self.hints[p.name])) for p in self.inputs}
         return {name: (*ms, *(mark for m in ms for mark in get_args(m))) for name, ms in members.items()}
 
@@ -113,7 +113,7 @@ class Operator:
         return next((part for part in parts if isinstance(part, Role)), None)
 
     def accepts(self, index: int, item: Item | None) -> bool:
-        """Whether the annotation allows this kind of value. An input with a role is a tensor."""
+        """Whether input `index` may be a value of this kind. An input with a role must be a tensor."""
         parameter = self.input(index)
         if parameter is None:
             return item is None

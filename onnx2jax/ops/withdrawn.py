@@ -40,7 +40,7 @@ def parametric_softplus(x: Value, *, alpha: float, beta: float) -> Value:
 
 @operator("ImageScaler")
 def image_scaler(x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) -> Value:
-    """`bias` has a number for each channel."""
+    """Scales an image, and adds to each channel its own number from `bias`."""
     core.check_kind("ImageScaler", x.type, "f")
     core.check_rank("the image", x, 4)
     if not bias:
@@ -52,7 +52,10 @@ def image_scaler(x: Value, *, scale: float = 1.0, bias: Sequence[float] = ()) ->
 
 @operator("Crop")
 def crop(x: Value, *, border: Sequence[int], scale: Sequence[int] = ()) -> Value:
-    """`border` is left, top, right, bottom. `scale`, the result's height and width, replaces the last two."""
+    """Cuts `border`, which is left, top, right and bottom, off an image.
+
+    `scale`, the result's height and width, takes the place of the last two.
+    """
     core.check_rank("the image", x, 4)
     check_length("border", border, 4)
     check_length("scale", scale, 0, 2)
@@ -75,7 +78,7 @@ def dynamic_slice(x: Value, starts: Static, ends: Static, axes: Ints | None = No
 def mean_variance_normalization_1(
     x: Value, *, across_channels: int = 0, normalize_variance: int = 1
 ) -> Value:
-    """Before opset 9. The statistics are taken over the batch too."""
+    """The version before opset 9, whose statistics are taken over the batch too."""
     core.check_kind("MeanVarianceNormalization", x.type, "f")
     core.check_rank("the image", x, 4)
     axes = (0, 1, 2, 3) if across_channels else (0, 2, 3)

@@ -13,7 +13,7 @@ from onnx2jax.core import Shape, ShapeError, Size, Value, dtypes
 
 @dataclass(frozen=True)
 class Attended:
-    """The result, then the stages on the way to it, each [batch, heads, queries, keys]."""
+    """The output of attention, and the stages on the way to it, which are [batch, heads, queries, keys]."""
 
     output: Value
     scores: Value
@@ -29,13 +29,13 @@ def divide_evenly(what: str, total: Size, heads: Size) -> Size:
 
 
 def unpack_heads(name: str, x: Value, heads: int) -> Value:
-    """[batch, sequence, heads * size] as [batch, sequence, heads, size]."""
+    """Reshapes [batch, sequence, heads * size] to [batch, sequence, heads, size]."""
     core.check_rank(name, x, 3)
     return core.reshape(x, (*x.shape[:2], heads, divide_evenly(f"channels of {name}", x.shape[2], heads)))
 
 
 def split_heads(name: str, x: Value, heads: int) -> Value:
-    """[batch, sequence, heads * size] as [batch, heads, sequence, size]."""
+    """Turns [batch, sequence, heads * size] into [batch, heads, sequence, size]."""
     return core.transpose(unpack_heads(name, x, heads), (0, 2, 1, 3))
 
 
@@ -45,7 +45,7 @@ def merge_heads(x: Value) -> Value:
 
 
 def scale_queries(q: Value, scale: float | None) -> Value:
-    """By default, by the inverse root of the head size."""
+    """Multiplies the queries by `scale`, or by default by the inverse root of the head size."""
     return _scaled(q, scale, q.shape[-1])
 
 
@@ -58,7 +58,7 @@ def _scaled(x: Value, scale: float | None, head_size: Size) -> Value:
 
 
 def positions(length: Size, axis: int, dtype: dtypes.DType = dtypes.INT64) -> Value:
-    """0, 1, ... along one axis of [batch, heads, queries, keys]."""
+    """The numbers from 0 to `length` - 1, along one axis of [batch, heads, queries, keys]."""
     return core.along(core.iota(length, dtype), axis, 4)
 
 
@@ -68,7 +68,10 @@ def restrict(bias: Value | None, allowed: Value) -> Value:
 
 
 def query_key_product(q: Value, k: Value, scale: float | None) -> Value:
-    """[batch, heads, queries, keys], where shared keys make the heads two axes: [key heads, group]."""
+    """The scaled scores, as [batch, heads, queries, keys].
+
+    Where query heads share keys, the heads are two axes: [key heads, group].
+    """
     core.check_rank("the query", q, 4)
     core.check_shape("the key", k, (q.shape[0], *k.shape[1:3], q.shape[3]))
     # There are fewer queries than scores to scale, but in 16 bits they would be rounded once more.
@@ -82,13 +85,13 @@ def query_key_product(q: Value, k: Value, scale: float | None) -> Value:
 
 
 def weigh_values(probabilities: Value, v: Value) -> Value:
-    """The second product. Its heads are grouped as the first one's are."""
+    """The product of probabilities and values. Its heads are grouped as in `query_key_product`."""
     core.check_shape("the value", v, (*probabilities.shape[:2], probabilities.shape[-1], v.shape[-1]))
     return core.dot(probabilities, v, ([probabilities.rank - 1], [2]), ([0, 1], [0, 1]))
 
 
 def _grouped_like(bias: Value, shape: Shape, scores: Value) -> Value:
-    """A bias that broadcasts to `shape`, with the head axes of `scores` and its other axes still small."""
+    """Reshapes a bias that broadcasts to `shape` so that it has the head axes of `scores`."""
     sizes = (1,) * (4 - bias.rank) + bias.shape
     if bias.rank > 4 or any(core.is_none_of(have, 1, want) for have, want in zip(sizes, shape, strict=True)):
         raise ShapeError(f"the mask or bias is {bias}, but must broadcast to {list(shape)}")

@@ -28,7 +28,10 @@ def repeat_heads(x: Value, heads: int) -> Value:
 
 
 def _recur(state: Value, tokens: dict[str, Value], latest: int, keep_states: bool) -> list[Value]:
-    """The outputs, the `latest` states and perhaps every state. `tokens` are [batch, time, heads, ...]."""
+    """Updates the state token by token. Each of `tokens` is [batch, time, heads, ...].
+
+    It returns the outputs, the `latest` states and, with `keep_states`, the state after every token.
+    """
 
     def step(*own: Value) -> list[Value]:
         state, slices = own[0], own[latest:]
@@ -59,7 +62,7 @@ def attend_linearly(
     latest: int = 1,
     keep_states: bool = False,
 ) -> list[Value]:
-    """The packed output, the `latest` states from the last one back, and perhaps all of them along axis 1.
+    """Linear attention: its packed output, its `latest` states from the last back, and all if asked.
 
     The scaled `q`, `k` and `v` are [batch, time, heads, size]. `q` may have a multiple of the others' heads.
     """
@@ -98,7 +101,7 @@ def linear_attention(
     chunk_size: int = 64,
     output_count: int = 2,
 ) -> list[Value]:
-    """`chunk_size` is a tuning hint for other implementations."""
+    """Attention through a recurrent state. `chunk_size` is a tuning hint, and changes no result."""
     check_gates(update_rule, decay=decay, beta=beta)
     if v_num_heads and q_num_heads != kv_num_heads:
         raise InvalidModelError(f"with v_num_heads, {q_num_heads=} must equal {kv_num_heads=}")

@@ -34,7 +34,7 @@ def _with_heads(name: str, x: Value, rank: int, heads: int | None) -> Value:
 
 
 def _mask_as_bias(mask: Value, keys: Size) -> Value:
-    """The keys past the mask's end are hidden."""
+    """A boolean or additive mask as a bias over all `keys`. Those past the mask's end are hidden."""
     bias = restrict(None, mask) if mask.dtype == dtypes.BOOL else core.widen(mask)
     if not mask.rank:
         return bias
@@ -44,7 +44,10 @@ def _mask_as_bias(mask: Value, keys: Size) -> Value:
 
 
 def _within_window(bias: Value | None, distance: Value, left: int, right: int) -> Value | None:
-    """`distance` is a key's position less the query's. A bound of -1 is none."""
+    """Hides the keys that are over `left` before or `right` after their query. -1 sets no limit.
+
+    `distance` is a key's position less the query's.
+    """
     longest = int(dtypes.finite_range(dtypes.INT32)[1])  # as good as no bound, and fits without x64
     if left >= 0:
         bias = restrict(bias, distance >= -min(left, longest))
@@ -149,7 +152,7 @@ def attention_23(
 
 
 def _modified(name: str, modifier: Subgraph | None, x: Value, heads: Size) -> Value:
-    """A modifier sees one axis of heads, even where they are grouped."""
+    """Applies a `score_mod` or `prob_mod` subgraph. It sees one axis of heads, even if they are grouped."""
     if modifier is None:
         return x
     given = core.reshape(x, (x.shape[0], heads, *x.shape[-2:]))

@@ -19,7 +19,10 @@ _POLYMORPHIC_TILE = 16
 
 
 def through_experts(expert: Expert, count: int, x: Value, choices: Value) -> Value:
-    """The results [tokens, k, width] for `x` [tokens, width] and its k distinct `choices` among `count`."""
+    """Runs each row of `x` through the k distinct experts, among `count`, that it has in `choices`.
+
+    `x` is [tokens, width], and the result is [tokens, k, width].
+    """
     (tokens, k), width = choices.shape, x.shape[1]
     choices = core.convert(choices, INT32)
     if core.at_most(tokens * k, count):
@@ -47,7 +50,7 @@ def through_experts(expert: Expert, count: int, x: Value, choices: Value) -> Val
 
 
 def _tiling(tokens: Size, k: Size, count: int) -> tuple[Size, Size]:
-    """Enough tiles for any choice, and their size, which is an expert's mean share of the routes."""
+    """The number of tiles that suffices for any choice, and their size: an expert's mean share of routes."""
     guide = core.guide.get()
     routes = k * (tokens if guide is None else guide.bound_of(tokens))
     size = core.min_size(core.max_size(core.ceil_div(routes, count), 1), _MAX_TILE)
@@ -57,7 +60,10 @@ def _tiling(tokens: Size, k: Size, count: int) -> tuple[Size, Size]:
 
 
 def _seats(choices: Value, count: int, tiles: Size, size: Size) -> tuple[Value, Value, Value]:
-    """Each tile's expert, or `count` if it is not needed. Then each route's tile, and its row there."""
+    """Assigns routes to tiles. It returns each tile's expert, each route's tile, and its row there.
+
+    A tile that is not needed gets the expert `count`.
+    """
     visits = core.reduce_sum(core.one_hot(choices, count, 2, INT32), 1)
     earlier = core.gather(core.cumulative("sum", visits, 0) - visits, [choices], 1, batch=1, in_range=True)
     needed = (core.reduce_sum(visits, 0) + (size - 1)) / size

@@ -40,7 +40,7 @@ class MixtureAttributes(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class _Mixture:
-    """The attributes that both operators have."""
+    """The attributes that MoE and QMoE share."""
 
     activation_alpha: float = 1.0
     activation_beta: float = 0.0
@@ -78,7 +78,7 @@ class _Mixture:
 
 
 def _product(rows: Value, planes: Sequence[Value]) -> Value:
-    """In at least float32.
+    """The product of `rows` and the transpose of an expert's matrix, in at least float32.
 
     The matrix is the left operand, which XLA on a CPU reads without repacking it. A lone row is doubled,
     since XLA's loop for a vector is slower than its kernel for two.
@@ -149,7 +149,7 @@ def moe(
     fc3_bias: Value | None = None,
     **attributes: Unpack[MixtureAttributes],
 ) -> Value:
-    """Despite its name, `router_probs` holds logits."""
+    """A mixture of experts with float weights. Despite its name, `router_probs` holds logits."""
     if fc3_weights is None:
         _check_no_fc3(fc3_bias)
     fc3 = None if fc3_weights is None else Stack("fc3", fc3_weights, fc3_bias)
@@ -187,7 +187,10 @@ def quantized_moe(
     weights_prepacked: int = -1,
     **attributes: Unpack[MixtureAttributes],
 ) -> Value:
-    """`accuracy_level` only permits a lower precision for `x`, which keeps its own here."""
+    """A mixture of experts with quantized weights.
+
+    `accuracy_level` only permits a lower precision for `x`, which keeps its own here.
+    """
     if quant_type == "wfp4afp8" or activation_scales:
         raise UnsupportedError(
             "activations in float8 are not supported: export with only the weights quantized"

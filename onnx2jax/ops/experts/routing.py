@@ -39,7 +39,7 @@ def _at(scores: Value, choices: Value) -> Value:
 
 
 def _mixer_shares(logits: Value, best: Value, choices: Value) -> Value:
-    """Each choice's softmax among the experts that were still free, and scored nearly as well."""
+    """The shares of the sparse mixer: for each choice, a softmax over the free experts that score near it."""
     scores, top = logits[:, None], best[..., None]
     is_far = top - scores > _MIXER_MARGIN * core.maximum(abs(scores), top)
     is_taken = core.one_hot(choices[:, :1], logits.shape[1], 2, BOOL) & core.constant([[False], [True]])

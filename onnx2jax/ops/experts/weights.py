@@ -35,7 +35,7 @@ class Stack:
     global_scale: Value | None = None
 
     def elements(self) -> Size:
-        """Of one expert's matrix."""
+        """The number of elements in one expert's matrix."""
         core.check_rank(f"{self.name}_experts_weights", self.weights, 3)
         stored = core.product(self.weights.shape[1:])
         return stored if self.bits is None else stored * 8 // self.bits
@@ -53,7 +53,10 @@ class Stack:
 
 
 def floats(stack: Stack, shape: StackShape) -> Matrices:
-    """Older files declare the last two axes the other way round, but store the same numbers."""
+    """Reads experts whose weights are plain floats.
+
+    Older files declare the last two axes the other way round, but store the same numbers.
+    """
     count, outputs, inputs = shape
     if stack.weights.shape != (count, inputs, outputs):
         stack.checked("experts_weights", stack.weights, *shape)
@@ -61,7 +64,7 @@ def floats(stack: Stack, shape: StackShape) -> Matrices:
 
 
 def integers(stack: Stack, shape: StackShape, *, block_size: int) -> Matrices:
-    """Each row is packed on its own. Without blocks, a row has one scale.
+    """Reads experts with integer codes. Each row is packed on its own, and without blocks has one scale.
 
     Each field of a byte gives a plane, since XLA is several times slower if it must interleave the fields.
     """
@@ -97,7 +100,10 @@ def integers(stack: Stack, shape: StackShape, *, block_size: int) -> Matrices:
 
 
 def fp4(stack: Stack, shape: StackShape, *, block_size: int, by_rows: bool) -> Matrices:
-    """A byte holds two neighbours of a column, or of a row if `by_rows`. The declared shape is the same."""
+    """Reads experts whose weights are 4-bit floats.
+
+    A byte holds two neighbours of a column, or of a row if `by_rows`. The declared shape is the same.
+    """
     count, outputs, inputs = shape
     stack.refuse(zero_points=stack.zero_points)
     stack.checked("experts_weights", stack.weights, count, inputs, core.ceil_div(outputs, 2))
@@ -118,7 +124,7 @@ def fp4(stack: Stack, shape: StackShape, *, block_size: int, by_rows: bool) -> M
 
 
 def fp8(stack: Stack, shape: StackShape, *, block_size: int) -> Matrices:
-    """Each square block has a scale. Without blocks, each expert has one."""
+    """Reads experts whose weights are float8, with a scale for each square block, or else for each expert."""
     count, outputs, inputs = shape
     stack.refuse(zero_points=stack.zero_points)
     if stack.weights.dtype.name != "float8_e4m3fn":

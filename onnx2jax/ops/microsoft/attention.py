@@ -19,8 +19,11 @@ from onnx2jax.ops.registry import MICROSOFT, Static, operator
 
 
 @dataclass(frozen=True)
-class _Cache:
-    """All keys and values, `past` of which came before this step. A buffer is in use up to `used`."""
+class _KeysAndValues:
+    """All keys and values of a step, of which the first `past` came before it.
+
+    If they are in a buffer of fixed size, `used` is how many of its rows hold tokens.
+    """
 
     key: Value
     value: Value
@@ -30,14 +33,17 @@ class _Cache:
 
 def _extend_cache(
     k: Value, v: Value, past_key: Value | None, past_value: Value | None, past_length: Value | None
-) -> _Cache:
-    """With `past_length` the past is a buffer of fixed size, and one that overflows becomes NaN."""
+) -> _KeysAndValues:
+    """Appends the new keys and values to the past ones.
+
+    With `past_length` the past is a buffer of fixed size. If it overflows, the new rows are NaN.
+    """
     check_together(past_key=past_key, past_value=past_value)
     if past_key is None or past_value is None:
-        return _Cache(k, v, core.constant(0))
+        return _KeysAndValues(k, v, core.constant(0))
     if past_length is None:
         k, v = core.concat([past_key, k], 2), core.concat([past_value, v], 2)
-        return _Cache(k, v, core.constant(past_key.shape[2]))
+        return _KeysAndValues(k, v, core.constant(past_key.shape[2]))
     core.check_rank("the past key", past_key, 4)
     start = core.convert(core.reshape(past_length, ()), dtypes.INT64)
     used = start + k.shape[2]
@@ -46,11 +52,14 @@ def _extend_cache(
         core.dynamic_update(buffer, 2, start, core.where(fits, new, nan))
         for buffer, new in ((past_key, k), (past_value, v))
     )
-    return _Cache(k, v, start, used)
+    return _KeysAndValues(k, v, start, used)
 
 
 def _unpadded_range(index: Value, batch: Size, keys: Size) -> Value:
-    """`index` holds each entry's end. Starts follow only if it has 2 * batch elements."""
+    """Which keys are not padding, from a mask that holds each entry's end.
+
+    If it has 2 * batch elements, each entry's start follows the ends.
+    """
     count = index.shape[0]
     if core.is_none_of(count, batch, 2 * batch, 3 * batch + 2):
         raise ShapeError(f"the mask is {index}, but needs {batch}, {2 * batch} or {3 * batch + 2} elements")
@@ -61,12 +70,12 @@ def _unpadded_range(index: Value, batch: Size, keys: Size) -> Value:
     return (starts <= key_at) & (key_at < ends)
 
 
-def _over_keys(x: Value, cache: _Cache) -> Value:
-    """A mask or a bias need not cover the unused part of a buffer."""
+def _over_keys(x: Value, cache: _KeysAndValues) -> Value:
+    """A mask or a bias, fitted to the number of keys. It need not cover the unused part of a buffer."""
     return x if cache.used is None else fit_axis(x, -1, cache.key.shape[2])
 
 
-def _unpadded(mask: Value, q: Value, cache: _Cache) -> Value:
+def _unpadded(mask: Value, q: Value, cache: _KeysAndValues) -> Value:
     """Which keys are not padding, from any of the forms of mask."""
     core.check_rank("the mask", mask, 1, 2, 3, 4)
     keys = cache.key.shape[2]
@@ -79,7 +88,7 @@ def _unpadded(mask: Value, q: Value, cache: _Cache) -> Value:
 
 def _attend_to_cache(
     q: Value,
-    cache: _Cache,
+    cache: _KeysAndValues,
     mask: Value | None,
     attention_bias: Value | None,
     *,
@@ -87,7 +96,10 @@ def _attend_to_cache(
     mask_filter_value: float,
     scale: float,
 ) -> Attended:
-    """Masks are finite penalties here, so a query that sees only padding still attends to it."""
+    """Attention to all keys and values, with the mask, the causal rule and the bias applied.
+
+    Masks are finite penalties here, so a query that sees only padding still attends to it.
+    """
     queries, key_at = q.shape[2], positions(cache.key.shape[2], 3)
     bias, zero = None, core.constant(0, dtypes.FLOAT32)
     if mask is not None:
@@ -159,7 +171,7 @@ def attention(
 
 
 def _biased(projections: Sequence[Value], bias: Value | None) -> list[Value]:
-    """`bias` holds the biases of the query, the key and the value, end to end."""
+    """Adds to the query, the key and the value their biases, which `bias` holds end to end."""
     if bias is None:
         return list(projections)
     core.check_rank("bias", bias, 1)
@@ -168,7 +180,7 @@ def _biased(projections: Sequence[Value], bias: Value | None) -> list[Value]:
 
 
 def _unpacked(name: str, x: Value, heads: int, count: int) -> list[Value]:
-    """[batch, sequence, heads, count, size] as `count` tensors of [batch, sequence, heads * size]."""
+    """Splits [batch, sequence, heads, count, size] into `count` of [batch, sequence, heads * size]."""
     core.check_rank(name, x, 5)
     core.check_shape(name, x, (*x.shape[:2], heads, count, x.shape[4]))
     return [core.reshape(x[:, :, :, i], (*x.shape[:2], heads * x.shape[4])) for i in range(count)]
@@ -193,8 +205,8 @@ def _query_key_value(
     return [split_heads(name, x, heads) for name, x in zip(names, _biased(projections, bias), strict=True)]
 
 
-def _follow_beams(cache: _Cache, indirection: Value) -> _Cache:
-    """Each past token is read from the beam that `indirection`, [batch, beams, capacity], names."""
+def _follow_beams(cache: _KeysAndValues, indirection: Value) -> _KeysAndValues:
+    """Takes each past token from the beam that `indirection`, [batch, beams, capacity], names."""
     if cache.used is None:
         raise InvalidModelError("cache_indirection needs past_key, past_value and past_sequence_length")
     rows, _, capacity, _ = cache.key.shape
@@ -207,7 +219,7 @@ def _follow_beams(cache: _Cache, indirection: Value) -> _Cache:
         core.moveaxis(core.gather(core.moveaxis(x, 2, 1), [source, token]), 1, 2)
         for x in (cache.key, cache.value)
     )
-    return _Cache(k, v, cache.past, cache.used)
+    return _KeysAndValues(k, v, cache.past, cache.used)
 
 
 @operator("MultiHeadAttention", domain=MICROSOFT)

@@ -33,7 +33,10 @@ def matmul_n_bits(
     bits: int = 4,
     weight_prepacked: int = 0,
 ) -> Value:
-    """`accuracy_level` only permits a lower precision for `a`, which keeps its own here."""
+    """The product of `a` and a weight that is stored as codes of a few bits, with a scale for each block.
+
+    `accuracy_level` only permits a lower precision for `a`, which keeps its own here.
+    """
     core.check_choice("bits", bits, range(2, 9))
     if weight_prepacked:
         raise UnsupportedError("the weights are in a CUDA kernel's layout: export with weight_prepacked=0")
@@ -77,7 +80,10 @@ def matmul_bnb4(
     training_mode: int = 0,
     transB: int = 1,
 ) -> Value:
-    """Blocks run through the flattened weights, and a byte has its first code in its high half."""
+    """The product with a weight in one of the 4-bit formats of bitsandbytes.
+
+    Blocks run through the flattened weights, and a byte has its first code in its high half.
+    """
     core.check_choice("quant_type", quant_type, _BNB4_LEVELS)
     pairs = regroup_bits(_matrix("B", b, core.ceil_div(N * K, 2), 1), 8, 4, 2)
     codes = core.flatten(core.reverse(pairs, 1))[None, : N * K]
@@ -144,14 +150,17 @@ def _block_count(size: Size, block_size: int) -> Size:
 
 
 def _matrix(name: str, x: Value, rows: Size, columns: Size) -> Value:
-    """Exporters store these operands flat, or with more axes."""
+    """Reshapes an operand to [rows, columns]. Exporters may store it flat, or with more axes."""
     if core.differ(x.size, rows * columns):
         raise ShapeError(f"{name} is {x}, but must have {rows} × {columns} elements")
     return core.reshape(x, (rows, columns))
 
 
 def _zero_points(stored: Value | None, rows: int, blocks: Size, bits: int) -> Value:
-    """One for each block. Integers are packed like the weights, with each row starting a new byte."""
+    """The zero point of each block, as [rows, blocks]. By default it is the middle code.
+
+    Integer ones are packed like the weights, with each row starting a new byte.
+    """
     if stored is None:
         return core.full((rows, blocks), 2 ** (bits - 1), UINT8)
     if stored.dtype != UINT8:

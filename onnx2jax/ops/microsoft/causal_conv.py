@@ -64,7 +64,7 @@ def causal_conv_with_state(
 
 
 def _channels_first(x: Value) -> Value:
-    """All axes after the sequence's are channels."""
+    """Turns [batch, sequence, ...] into [batch, channels, sequence], where all other axes are channels."""
     return core.moveaxis(core.reshape(x, (*x.shape[:2], core.product(x.shape[2:]))), 2, 1)
 
 

@@ -24,7 +24,7 @@ def _embeddings(
     places: Value,
     segments: Value | None,
 ) -> tuple[Value, Value, Value | None]:
-    """Each token's row of the three tables."""
+    """Looks up each token in the tables of words, positions and segments."""
     core.check_rank("input_ids", input_ids, 2)
     check_together(segment_ids=segment_ids, segment_embedding=segments)
     if position_ids is None:
@@ -62,7 +62,10 @@ def embed_layer_normalization(
     epsilon: float = 1e-12,
     mask_index_type: int = 1,
 ) -> tuple[Value, ...]:
-    """The second output counts the ones in each row of `mask`. `mask_index_type` changes no result."""
+    """Sums and normalises each token's embeddings. The second output counts the ones in each row of `mask`.
+
+    `mask_index_type` changes no result.
+    """
     terms = _embeddings(
         input_ids, segment_ids, position_ids, word_embedding, position_embedding, segment_embedding
     )

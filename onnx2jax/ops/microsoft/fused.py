@@ -13,7 +13,7 @@ from onnx2jax.ops.windows.conv import ConvAttributes, conv
 
 
 def _activate(x: Value, name: str, given: Mapping[str, float]) -> Value:
-    """Parameters have no defaults here: the optimizer writes them all out."""
+    """Applies the activation called `name`, if any. All its parameters must be `given`."""
     if not name:
         return x
     named = find_activation(name)
@@ -42,7 +42,10 @@ def fused_matmul(
     transBatchA: int = 0,
     transBatchB: int = 0,
 ) -> Value:
-    """A batch transpose moves the first axis behind the batch axes. Vectors are never transposed."""
+    """MatMul with a scale, and with transposes of its operands.
+
+    A batch transpose moves the first axis behind the batch axes. Vectors are never transposed.
+    """
     a, b = _as_matrices(a, transBatchA, transA), _as_matrices(b, transBatchB, transB)
     if alpha == 1:
         return a @ b
@@ -81,7 +84,7 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **attributes: Unpack[ConvAttributes],
 ) -> Value:
-    """`z` is added before the activation."""
+    """Conv, then the sum with `z`, then an activation."""
     y = conv(x, w, b, **attributes)
     if z is not None:
         y += core.broadcast_to(z, y.shape)
@@ -90,7 +93,7 @@ def fused_conv(
 
 @operator("NhwcConv", domain=MICROSOFT)
 def nhwc_conv(x: Value, w: Value, b: Value | None = None, **attributes: Unpack[ConvAttributes]) -> Value:
-    """The kernel has its input channels last too."""
+    """Conv with the channels last, in the input, the result and the kernel."""
     y = conv(core.moveaxis(x, -1, 1), core.moveaxis(w, -1, 1), b, **attributes)
     return core.moveaxis(y, 1, -1)
 
@@ -112,7 +115,7 @@ def bias_split_gelu(x: Value, bias: Value) -> Value:
 
 @operator("GatedAdd", domain=MICROSOFT)
 def gated_add(x: Value, y: Value, gate: Value, gate_weight: Value | None = None) -> Value:
-    """With `gate_weight`, a row's gate is the sigmoid of a projection."""
+    """x + y * gate, with a gate for each row. With `gate_weight`, the gate is sigmoid(gate @ gate_weight)."""
     core.check_shape("Y", y, x.shape)
     if gate_weight is not None:
         core.check_shape("gate_weight", gate_weight, (*gate.shape[-1:], 1))

@@ -37,7 +37,7 @@ def _normalized(x: Value, weight: Value | None, epsilon: float | None, shared_ep
 
 
 def _given_positions(position_ids: Value, total: Value, queries: Size) -> Value:
-    """In a first prompt, every entry counts on from the very first position."""
+    """Each token's position from `position_ids`. In a first prompt, all count on from its first element."""
     core.check_rank("position_ids", position_ids, 2)
     counted = position_ids[:1, :1] + core.iota(queries, position_ids.dtype)
     return core.where(core.equal(total, queries), counted, position_ids[:, :queries])
@@ -54,7 +54,7 @@ def _bias_of_visible(bias: Value, cache: KeysOrValues, sliding: bool) -> Value:
 
 
 def _with_sink(k: Value, v: Value, bias: Value, sink: Value) -> tuple[Value, Value, Value]:
-    """A logit for each head that takes a share of the softmax: one more key and value, both zero."""
+    """Adds a sink: one more key and value, both zero, whose logit takes a share of each head's softmax."""
     is_sink = core.equal(positions(k.shape[2] + 1, 3), k.shape[2])
     logit = core.along(core.convert(sink, bias.dtype), 1, 4)
     k, v = (core.pad_axis(x, 2, 0, 1) for x in (k, v))
@@ -100,9 +100,10 @@ def group_query_attention(
     kv_cache_bit_width: int = 0,
     used_outputs: Collection[int] = (0, 1, 2),
 ) -> list[Value]:
-    """`seqlens_k` is each entry's length after the step, less 1.
+    """Attention with a cache, in which groups of query heads share a head of keys and values.
 
-    Prompts are padded on the right, and the results for padding are unspecified.
+    `seqlens_k` is each entry's length after the step, less 1. Prompts are padded on the right, and the
+    results for padding are unspecified.
     """
     core.check_choice("causal", causal, (0, 1))
     core.check_choice("qk_output", qk_output, (0,) if sliding_window_cache else (0, 1, 2))

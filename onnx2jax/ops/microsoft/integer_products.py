@@ -19,7 +19,10 @@ def matmul_integer_to_float(
     b_zero: Value | None = None,
     bias: Value | None = None,
 ) -> Value:
-    """Both scales broadcast against the product: the optimizer that fuses them may have swapped the two."""
+    """An integer product, scaled to floats, plus a bias.
+
+    Both scales broadcast against the product, since the optimizer that fuses them may have swapped the two.
+    """
     total, scale = matmul_integer(a, b, a_zero, b_zero), core.widen(a_scale) * core.widen(b_scale)
     scale = core.reshape(scale, ()) if scale.size == 1 else scale
     y = core.convert(total, scale.dtype) * core.broadcast_to(scale, total.shape)
@@ -52,7 +55,10 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    """`c` is in the units of the product. Without the result's scale and zero point, it is a float."""
+    """Gemm of quantized matrices, where `c` is in the units of their integer product.
+
+    The result is a float unless it has a scale and a zero point.
+    """
     core.check_rank("A", a, 2)
     core.check_rank("B", b, 2)
     a, b = (core.transpose(x, (1, 0)) if flip else x for x, flip in ((a, transA), (b, transB)))

@@ -6,7 +6,10 @@ from onnx2jax.ops.registry import MICROSOFT, operator
 
 
 def _clear_column(rows: Value, k: Value) -> list[Value]:
-    """Makes column `k` of [batch, n, 2n] that of the identity, with the largest element left as the pivot."""
+    """One step of elimination on [batch, n, 2n], which makes column `k` that of the identity.
+
+    The pivot is the column's largest element among the rows that have not been used.
+    """
     number = core.iota(rows.shape[1], k.dtype)
     column = core.gather(core.stop_gradient(rows), [k], 2, in_range=True)
     best = core.argmax(core.where(number >= k, abs(column), -1), 1)[:, None]
@@ -20,7 +23,7 @@ def _clear_column(rows: Value, k: Value) -> list[Value]:
 
 @operator("Inverse", domain=MICROSOFT)
 def inverse(x: Value) -> Value:
-    """A pivot of 0, which only a singular matrix has, gives infinities and NaNs."""
+    """The inverse of each matrix. A singular one gives infinities and NaNs."""
     core.check_kind("an inverse", x.type, "f")
     if x.rank < 2 or core.differ(x.shape[-1], x.shape[-2]):
         raise ShapeError(f"an inverse needs square matrices, not {x}")

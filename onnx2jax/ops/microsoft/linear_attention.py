@@ -25,7 +25,10 @@ def linear_attention(
     state_window: int = 0,
     update_rule: str = "gated_delta",
 ) -> list[Value]:
-    """The state has `kv_num_heads`, and the queries or keys may have fewer. `chunk_size` is a tuning hint."""
+    """Linear attention whose state has `kv_num_heads` heads. The queries or the keys may have fewer.
+
+    `chunk_size` is a tuning hint, and changes no result.
+    """
     takes = gates_of(update_rule)
     decay, beta = decay if "decay" in takes else None, beta if "beta" in takes else None
     check_gates(update_rule, decay=decay, beta=beta)

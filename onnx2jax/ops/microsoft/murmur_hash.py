@@ -28,7 +28,7 @@ def _rotated_left(x: _Words, bits: int) -> _Words:
 
 
 def _hash(state: _Words, words: Iterable[_Words], length: int) -> _Words:
-    """Of keys of `length` bytes, as little-endian words of which the last is padded with zeros."""
+    """Hashes keys of `length` bytes, given as little-endian words with the last padded by zeros."""
     for index, word in enumerate(words):
         state = state ^ _rotated_left(word * 0xCC9E2D51, 15) * 0x1B873593
         if index < length // 4:
@@ -41,7 +41,7 @@ def _hash(state: _Words, words: Iterable[_Words], length: int) -> _Words:
 
 
 def _hash_strings(strings: Array, seed: int) -> Array:
-    """Those of one length in UTF-8 are hashed together."""
+    """Hashes the UTF-8 bytes of each string. Strings of one length are hashed together."""
     keys, places = [text.encode() for text in strings.flat], defaultdict[int, list[int]](list)
     for place, key in enumerate(keys):
         places[len(key)].append(place)
@@ -64,7 +64,7 @@ def _words(x: Value) -> list[Value]:
 
 @operator("MurmurHash3", domain=MICROSOFT)
 def murmur_hash(x: Value, *, seed: int = 0, positive: int = 1) -> Value:
-    """Of each element's bytes. The result is uint32 if `positive` is 1, and otherwise int32."""
+    """The hash of each element's bytes: a uint32 if `positive` is 1, and otherwise an int32."""
     seed %= 2**32
     if x.dtype == STRING:
         hashes = host_array(lambda strings: _hash_strings(strings, seed), x, _UINT32, x.shape)

@@ -9,7 +9,7 @@ from onnx2jax.ops.registry import MICROSOFT, operator
 
 
 def wide_sum(x: Value, *terms: Value | None) -> Value:
-    """In at least float32, and in the shape of `x`."""
+    """The sum of `x` and the terms that are not None, in at least float32 and in the shape of `x`."""
     total = core.widen(x)
     for term in terms:
         if term is not None:
@@ -54,7 +54,7 @@ def skip_layer_normalization(
 def skip_simplified_layer_normalization(
     x: Value, skip: Value, gamma: Value, bias: Value | None = None, *, epsilon: float = 1e-12
 ) -> tuple[Value, ...]:
-    """No mean is taken away, so the output for it is zero."""
+    """A sum followed by RMSNormalization. No mean is taken away, so the output for the mean is zero."""
     total = wide_sum(x, skip, bias)
     y, inverse_root = simplified_layer_normalization(total, gamma, epsilon=epsilon)
     return like(x, y), core.full(inverse_root.shape, 0, inverse_root.dtype), inverse_root, like(x, total)
@@ -64,7 +64,7 @@ def skip_simplified_layer_normalization(
 def gated_rms_norm(
     x: Value, scale: Value, gate: Value, *, activation: str = "silu", epsilon: float = 1e-5
 ) -> Value:
-    """Each run of channels that is as long as `scale` is normalised on its own."""
+    """RMSNormalization of each run of channels that is as long as `scale`, times the activated `gate`."""
     core.check_choice("activation", activation, ("silu", "swish", "sigmoid"))
     core.check_rank("scale", scale, 1)
     core.check_shape("gate", gate, x.shape)
@@ -87,7 +87,7 @@ def group_norm(
     channels_last: int = 1,
     epsilon: float = 1e-5,
 ) -> Value:
-    """`activation` 1 is SiLU."""
+    """GroupNormalization, followed by SiLU if `activation` is 1."""
     core.check_choice("activation", activation, (0, 1))
     channels = -1 if channels_last else 1
     y = core.moveaxis(core.widen(x), channels, 1)

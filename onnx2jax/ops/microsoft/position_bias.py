@@ -13,7 +13,10 @@ from onnx2jax.ops.registry import MICROSOFT, Count, operator
 def relative_position_bias(
     bias_table: Value, query_length: Count, key_length: Count, *, max_distance: int, is_bidirectional: int = 0
 ) -> Value:
-    """The table is declared as [buckets, heads], but stored a head at a time."""
+    """Each head's bias for each query and key, looked up by the bucket of their distance.
+
+    The table is declared as [buckets, heads], but stored a head at a time.
+    """
     core.check_rank("bias_table", bias_table, 2)
     if core.differ(query_length, key_length):
         raise ShapeError(f"query_length is {query_length}, but must equal key_length, {key_length}")

@@ -37,7 +37,10 @@ def _ratio(x: Value, y_scale: Value) -> Value:
 
 
 def _shifted(steps: Value, zero: Value | None, dtype: DType) -> Value:
-    """Unlike QuantizeLinear, these kernels round after adding the zero point, which moves ties."""
+    """Adds the zero point to `steps`, then rounds and saturates.
+
+    These kernels round after the sum, and QuantizeLinear before it, so ties may fall differently.
+    """
     return saturated(steps + core.convert(_zero_or_default(zero, dtype), FLOAT32), dtype)
 
 
@@ -86,7 +89,7 @@ def qlinear_softmax(
     opset: int,
     axis: int = -1,
 ) -> Value:
-    """`opset` is that of the Softmax it replaced: before 13, all axes from `axis` on count as one."""
+    """Softmax of a quantized tensor, as defined in `opset`: before 13, all axes from `axis` on are one."""
     real, axis = _real(x, x_scale, x_zero), core.normalize_axis(axis, x.rank)
     if opset < 13:
         real = core.reshape(real, (*x.shape[:axis], core.product(x.shape[axis:])))

@@ -67,7 +67,10 @@ def dynamic_quantize_lstm(
     input_forget: int = 0,
     **attributes: Unpack[RecurrentAttributes],
 ) -> list[Value]:
-    """W and R are transposed from LSTM's. X is quantized as a whole, and the hidden state at each step."""
+    """LSTM with quantized weights, which are the transposes of LSTM's W and R.
+
+    X is quantized as a whole, and the hidden state at each step.
+    """
     core.check_rank("X", x, 3)
     core.check_rank("R", r, 3)
     size = attributes.get("hidden_size", r.shape[1])

@@ -25,7 +25,10 @@ def rotary_embedding(
     is_packed_batching: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    """A lone position is the first token's. `is_packed_batching` and `scale` change no result."""
+    """Rotates pairs of channels by the angles at each token's position.
+
+    If one position is given, it is the first token's. `is_packed_batching` and `scale` change no result.
+    """
     core.check_rank("input", x, 3, 4)
     core.check_rank("cos_cache", cos_cache, 2)
     if position_ids.rank < 2:
@@ -66,7 +69,10 @@ def multimodal_rotary_embedding(
     rotary_embedding_dim: int = 0,
     scale: float = 1.0,
 ) -> Value:
-    """Each pair of channels turns by one of the three positions. `is_packed_batching` changes no result."""
+    """RotaryEmbedding in which each pair of channels turns by one of a token's three positions.
+
+    `is_packed_batching` changes no result.
+    """
     core.check_rank("input", x, 3, 4)
     core.check_rank("cos_cache", cos_cache, 2)
     core.check_shape("position_ids", position_ids, (3, x.shape[0], x.shape[-2]))
@@ -94,7 +100,7 @@ def _streams(sections: Sequence[int], layout: int) -> Array:
 
 
 def _rotated(x: Value, cos: Value, sin: Value, interleaved: int, num_heads: int, channels: int) -> Value:
-    """Without `num_heads`, the angles tell the size of a packed head."""
+    """Rotates `x` by each token's angles. Without `num_heads`, their number tells the size of a head."""
     if x.rank == 4 or num_heads:
         return rotary.rotary_embedding(
             x, cos, sin, interleaved=interleaved, num_heads=num_heads, rotary_embedding_dim=channels

@@ -29,7 +29,10 @@ def sparse_attention(
     rotary_interleaved: int = 0,
     scale: float = 0.0,
 ) -> list[Value]:
-    """The cache is a buffer that keeps its size, so each entry's own length says all that the total does."""
+    """Runs GroupQueryAttention with a bias that hides the blocks that are not in a head's layout.
+
+    The cache is a buffer that keeps its size, so the total length is not needed.
+    """
     core.check_rank("query", query, 3)
     core.check_rank("past_key", past_key, 4)
     if sparse_block_size < 1:
@@ -69,7 +72,7 @@ def sparse_attention(
 
 
 def _dense_layouts(row_starts: Value, columns: Value) -> Value:
-    """From compressed sparse rows to [layouts, blocks, blocks], with 1 for each block that is seen."""
+    """Expands compressed sparse rows to [layouts, blocks, blocks], with 1 for each block that is seen."""
     core.check_rank("block_row_indices", row_starts, 2)
     core.check_shape("block_col_indices", columns, (row_starts.shape[0], *columns.shape[-1:]))
     (count, entries), blocks = columns.shape, row_starts.shape[1] - 1

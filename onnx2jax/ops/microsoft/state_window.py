@@ -17,7 +17,11 @@ def latest_state(past_state: Value | None, window: int, shape: Shape, dtype: DTy
 
 
 def windowed(state_before: Callable[[int], Value], window: int, length: Size) -> Value:
-    """`state_before(n)` leaves out the last n of `length` tokens. A slot before the first token is zero."""
+    """The present state: the states after each of the last `window` tokens, or just the last if it is 0.
+
+    `state_before(n)` is the state without the last n of `length` tokens. A slot before the first token is
+    zero.
+    """
     if not window:
         return state_before(0)
     earlier = [core.where(core.constant(length) > n, state_before(n), 0) for n in range(window - 1, 0, -1)]

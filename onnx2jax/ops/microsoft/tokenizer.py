@@ -22,7 +22,7 @@ def tokenizer(
     separators: Sequence[str] = (),
     tokenexp: str = "",
 ) -> Value:
-    """Tokens are what `tokenexp` matches, or what is left after cutting at each separator in turn."""
+    """Splits each string into the matches of `tokenexp`, or else cuts it at each separator in turn."""
     check_strings("Tokenizer", x)
     if not (separators or tokenexp):
         raise InvalidModelError("one of separators and tokenexp must be set")
@@ -53,6 +53,9 @@ def tokenizer(
 
 
 def _cut(text: str, separator: Regex) -> list[str]:
-    """As in ONNX Runtime, a separator that matches no characters removes the next one."""
+    """The pieces of `text` between the matches of `separator`.
+
+    As in ONNX Runtime, a match of no characters removes the next one.
+    """
     edges = [0, *(edge for start, end in separator.spans(text) for edge in (start, max(end, start + 1)))]
     return [text[start:end] for start, end in zip(edges[::2], [*edges[1::2], len(text)], strict=True)]

@@ -72,7 +72,7 @@ def category_mapper(
 def label_encoder_1(
     x: Value, *, classes_strings: Sequence[str] = (), default_int64: int = -1, default_string: str = "_Unused"
 ) -> Value:
-    """Before opset 2, strings map to their positions in one list, and back."""
+    """The version before opset 2, which maps strings to their positions in one list, and back."""
     return category_mapper(
         x,
         cats_int64s=range(len(classes_strings)),

@@ -16,7 +16,10 @@ def products(x: Value, vectors: Array) -> Value:
 
 
 def _affine(x: Value, coefficients: Sequence[float], intercepts: Sequence[float], targets: int) -> Value:
-    """Coefficients that are left once each target has one per feature are ignored, as in ONNX Runtime."""
+    """The score of each target: its coefficients times the features, plus its intercept.
+
+    Coefficients that are left once each target has one per feature are ignored, as in ONNX Runtime.
+    """
     check_length("intercepts", intercepts, 0, targets)
     vectors, features = as_matrix("coefficients", coefficients, targets), x.shape[1]
     if isinstance(features, int) and 0 < features < vectors.shape[1]:
@@ -48,7 +51,7 @@ def linear_classifier(
     multi_class: int = 0,
     post_transform: str = "NONE",
 ) -> tuple[Value, Value]:
-    """`multi_class` records how the model was trained. It changes no result."""
+    """The label and the scores of a linear model. `multi_class` says how it was trained, and is unused."""
     labels = one_of(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
     x = as_rows(x)
     count = len(intercepts) or (1 if len(coefficients) == int(x.shape[1]) else len(labels))

@@ -46,7 +46,7 @@ def zip_map(
 def dict_vectorizer(
     x: Boxed, *, int64_vocabulary: Sequence[int] = (), string_vocabulary: Sequence[str] = ()
 ) -> Value:
-    """One row, as in ONNX Runtime and as converted pipelines expect. Other keys are ignored."""
+    """Turns a map into one row, with a column for each key of the vocabulary. Other keys are ignored."""
     keys = one_of(int64_vocabulary=int64_vocabulary, string_vocabulary=string_vocabulary).tolist()
     absent = "" if x.dtype == STRING else 0
 

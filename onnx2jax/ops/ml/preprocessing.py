@@ -21,7 +21,7 @@ def _per_feature(name: str, numbers: Sequence[float], x: Value) -> Value:
 
 @operator("ArrayFeatureExtractor", domain=ML)
 def array_feature_extractor(x: Value, indices: Value) -> Value:
-    """A vector counts as one row."""
+    """Selects features along the last axis. A vector counts as one row."""
     return core.take(x[None] if x.rank == 1 else x, core.flatten(indices), -1)
 
 
@@ -32,7 +32,7 @@ def binarizer(x: Value, *, threshold: float = 0.0) -> Value:
 
 @operator("FeatureVectorizer", domain=ML)
 def feature_vectorizer(*xs: Value, inputdimensions: Sequence[int] = ()) -> Value:
-    """Each input is cut, or padded with zeros, to its stated width."""
+    """Joins the inputs side by side, each cut or padded with zeros to its stated width."""
     check_length("inputdimensions", as_indices("inputdimensions", inputdimensions), 0, len(xs))
     blocks = [
         core.reshape(x, (x.shape[0], core.product(x.shape[1:])) if x.rank > 1 else (1, x.size)) for x in xs
@@ -60,7 +60,7 @@ def imputer(
 
 @operator("Normalizer", domain=ML)
 def normalizer(x: Value, *, norm: str = "MAX") -> Value:
-    """MAX divides by the greatest element, not the greatest magnitude."""
+    """Divides each row by its norm. MAX is the greatest element, not the greatest magnitude."""
     core.check_choice("norm", norm, ("MAX", "L1", "L2"))
     core.check_rank("the input", x, 1, 2)
     x = core.widen(x)

@@ -13,7 +13,7 @@ POST_TRANSFORMS = ("NONE", "SOFTMAX", "LOGISTIC", "SOFTMAX_ZERO", "PROBIT")
 
 
 def as_rows(x: Value) -> Value:
-    """Features as a matrix of floats. A vector is one row."""
+    """The features as a matrix of floats. A vector is one row."""
     core.check_rank("the input", x, 1, 2)
     core.check_kind("a model", x.type, "if")
     return core.widen(x if x.rank == 2 else x[None])
@@ -52,7 +52,10 @@ def label(labels: Array, index: Value) -> Value:
 
 
 def _inverse_erf(x: Value) -> Value:
-    """Winitzki's approximation, good to 2e-3, which ONNX's other implementations take as the definition."""
+    """The inverse of erf by Winitzki's approximation, which ONNX's other implementations use.
+
+    It is good to 2e-3.
+    """
     a = 0.147
     is_tiny = abs(x) < 1e-4  # there the function is linear, and the square root has no derivative
     safe = core.where(is_tiny, 0.5, x)

@@ -40,7 +40,7 @@ def svm_regressor(
     rho: Sequence[float] = (),
     support_vectors: Sequence[float] = (),
 ) -> Value:
-    """Without support vectors the model is linear in the features."""
+    """The prediction of a support vector machine. Without support vectors it is linear in the features."""
     check_length("rho", rho, 1)
     x = as_rows(x)
     if n_supports:
@@ -78,7 +78,7 @@ def svm_classifier(
     support_vectors: Sequence[float] = (),
     vectors_per_class: Sequence[int] = (),
 ) -> tuple[Value, Value]:
-    """Each pair of classes votes for the label. The scores are the pairs' margins, or probabilities."""
+    """The label, for which each pair of classes votes, and the pairs' margins or the probabilities."""
     labels = one_of(classlabels_ints=classlabels_ints, classlabels_strings=classlabels_strings)
     x, classes = as_rows(x), len(labels)
     if not any(vectors_per_class):
@@ -119,7 +119,7 @@ def _read_vectors(support_vectors: Sequence[float], count: int, x: Value) -> Arr
 
 
 def _kernel(x: Value, vectors: Array, kernel_type: str, parameters: Sequence[float]) -> Value:
-    """[rows, vectors]."""
+    """The kernel function of each row and each support vector, as [rows, vectors]."""
     core.check_choice("kernel_type", kernel_type, ("LINEAR", "POLY", "RBF", "SIGMOID"))
     check_length("kernel_params", parameters, 0, 3)
     gamma, offset, degree = parameters or (0, 0, 0)
@@ -134,7 +134,10 @@ def _kernel(x: Value, vectors: Array, kernel_type: str, parameters: Sequence[flo
 
 
 def _squared_distances(x: Value, vectors: Array, gamma: float) -> Value:
-    """By a matrix product where that is accurate enough, and otherwise a feature at a time."""
+    """The squared distance from each row to each support vector.
+
+    It uses a matrix product where that is accurate enough, and otherwise sums a feature at a time.
+    """
     centre = vectors.mean(axis=0).astype(np.float32)
     norms = np.square(vectors - centre).sum(axis=1)
     if gamma * norms.max() <= _MAX_EXPANDED_EXPONENT:
@@ -145,7 +148,10 @@ def _squared_distances(x: Value, vectors: Array, gamma: float) -> Value:
 
 
 def _margins(kernel: Value, coefficients: Array, counts: Array) -> Value:
-    """[rows, pairs]. Each vector has a coefficient against each class but its own."""
+    """The margin of each pair of classes, as [rows, pairs], before its intercept is added.
+
+    Each support vector has a coefficient against each class but its own.
+    """
     offsets = np.arange(counts.max())
     exists = offsets < counts[:, None]
     members = np.where(exists, (counts.cumsum() - counts)[:, None] + offsets, 0)
@@ -158,7 +164,7 @@ def _margins(kernel: Value, coefficients: Array, counts: Array) -> Value:
 
 
 def _against_each(first_wins: Value, classes: int) -> Value:
-    """From [rows, pairs] to [rows, i, j]: how far i beats j, from 0 to 1, and 0 where they are one class."""
+    """Spreads the pairs' results over [rows, i, j]: how far i beats j, from 0 to 1, and 0 where i is j."""
     first, second = np.triu_indices(classes, 1)
     source = np.full((classes, classes), 2 * len(first))
     source[first, second], source[second, first] = np.arange(2 * len(first)).reshape(2, -1)

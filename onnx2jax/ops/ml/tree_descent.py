@@ -23,9 +23,9 @@ _MAX_UNROLLED = 32  # levels. XLA on CPU may run a loop of gathers on one core.
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Arrays with an element per branch. A node is a branch's index, or the number of branches plus a leaf's.
+    """The branches of all trees, as arrays with an element for each branch.
 
-    A node may have several parents.
+    A node is a branch's index, or the number of branches plus a leaf's. It may have several parents.
     """
 
     roots: Array
@@ -123,7 +123,7 @@ def _pair_table(high: Array, low: Array) -> Callable[[Value], tuple[Value, Value
 
 
 def _round_down(thresholds: Array, dtype: DType) -> Array:
-    """Thresholds in `dtype` that split its numbers just as the given ones do."""
+    """Rounds thresholds to `dtype` so that they split its numbers just as the given ones do."""
     with np.errstate(over="ignore"):
         nearest = thresholds.astype(dtype)
         rounded = np.where(nearest > thresholds, np.nextafter(nearest, -np.inf), nearest)

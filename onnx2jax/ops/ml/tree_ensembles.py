@@ -78,7 +78,7 @@ def tree_ensemble(
 
 
 class _NodeAttributes(TypedDict, total=False):
-    """How the regressor and the classifier describe their trees. Hit rates are only hints."""
+    """The attributes that describe the trees of a regressor or a classifier. Hit rates are only hints."""
 
     nodes_falsenodeids: Sequence[int]
     nodes_featureids: Sequence[int]
@@ -139,7 +139,10 @@ def tree_ensemble_classifier(
     post_transform: str = "NONE",
     **nodes: Unpack[_NodeAttributes],
 ) -> tuple[Value, Value]:
-    """Converters give a binary model one score, which is the second class's though it is filed under 0."""
+    """The label and the scores of each row, from the votes of the trees.
+
+    Converters give a binary model one score, which is the second class's though it is filed under 0.
+    """
     labels = one_of(classlabels_int64s=classlabels_int64s, classlabels_strings=classlabels_strings)
     weights = _numbers(class_weights, class_weights_as_tensor)
     base = _numbers(base_values, base_values_as_tensor)
@@ -163,7 +166,7 @@ def tree_ensemble_classifier(
 
 
 def _top_class(scores: Value) -> Value:
-    """Forests often tie. The first class wins then, even if the order of summing leaves it an ulp behind."""
+    """The class with the highest score. In a tie the first wins, even if rounding leaves it an ulp behind."""
     best = core.reduce_max(scores, 1, keepdims=True)
     return core.argmax(scores >= core.minimum(best * (1 - _TIE), best * (1 + _TIE)), 1)
 
@@ -190,7 +193,7 @@ def _nan_is_true(flags: Sequence[int], count: int) -> Array:
 
 
 def _member_rows(values: Array | None, count: int) -> Array:
-    """Sets that are separated by NaN, as rows that are padded with it."""
+    """Turns `membership_values`, in which NaN ends each set, into a row for each set, padded with NaN."""
     flat = _numbers((), values)
     if flat.size and not np.isnan(flat[-1]):
         flat = np.append(flat, [np.nan])
@@ -204,7 +207,7 @@ def _member_rows(values: Array | None, count: int) -> Array:
 
 
 def _at_leaves(leaves: Array, targets: Array, weights: Array) -> Votes:
-    """Some converters also give votes to branches, where they have no effect."""
+    """The votes that leaves cast. Some converters also give votes to branches, where they have no effect."""
     return Votes(leaves[leaves >= 0], targets[leaves >= 0], weights[leaves >= 0])
 
 

@@ -29,7 +29,7 @@ _MAX_SPARSE_ROW = 8
 
 @dataclass(frozen=True, eq=False)
 class Votes:
-    """Arrays with an element per vote. A leaf may cast any number."""
+    """The votes of all leaves, as arrays with an element for each vote. A leaf may cast any number."""
 
     leaves: Array
     targets: Array
@@ -37,7 +37,7 @@ class Votes:
 
 
 def tally(x: Value, forest: Forest, votes: Votes, targets: int, aggregate: str) -> Value:
-    """[rows, targets]. A target that no leaf votes for scores 0."""
+    """Each row's score for each target, as [rows, targets]. A target that no leaf votes for scores 0."""
     core.check_choice("aggregate_function", aggregate, AGGREGATES)
     if core.exceeds(int(forest.features.max(initial=-1)) + 1, x.shape[1]):
         raise ShapeError(f"a tree tests feature {forest.features.max()}, but the input is {x}")

@@ -7,7 +7,10 @@ from onnx2jax.ops.registry import MICROSOFT, operator
 
 
 def squared_distances(a: Value, b: Value) -> Value:
-    """[rows of a, rows of b], a feature at a time. By a matrix product, near rows would cancel to noise."""
+    """The squared distance from each row of `a` to each row of `b`, summed a feature at a time.
+
+    In a matrix product, the distance of near rows would cancel to noise.
+    """
 
     def add_feature(total: Value, of_a: Value, of_b: Value) -> list[Value]:
         return [total + core.integer_pow(of_a[:, None] - of_b, 2)]

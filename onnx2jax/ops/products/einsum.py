@@ -102,7 +102,10 @@ def _needed(terms: Sequence[_Term], consumed: Sequence[int], output: Sequence[st
 
 
 def _multiplies_a_partial_result(terms: Sequence[_Term], output: Sequence[str]) -> bool:
-    """A 16-bit product would round that result, which may overflow though the whole does not."""
+    """True if a product's operand will be an earlier sum or product.
+
+    In 16 bits that operand would be rounded, and might overflow though the whole result does not.
+    """
     is_summed_first = (not set(term.labels) <= _needed(terms, [i], output) for i, term in enumerate(terms))
     return len(terms) > 2 or (len(terms) == 2 and any(is_summed_first))
 
@@ -115,7 +118,7 @@ def _sum_unneeded(term: _Term, needed: Collection[str]) -> _Term:
 def _cost(
     terms: Sequence[_Term], pair: Sequence[int], output: Sequence[str], sizes: Mapping[str, Size]
 ) -> tuple[bool, int]:
-    """Outer products come last. Otherwise the best pair is the one that frees the most memory."""
+    """A key that orders the pairs to multiply: outer products last, and else by the memory that is freed."""
 
     def elements(labels: Collection[str]) -> int:
         return math.prod(size if isinstance(size := sizes[k], int) else _TYPICAL_SIZE for k in labels)

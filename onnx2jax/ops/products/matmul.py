@@ -49,7 +49,7 @@ def gemm_1(
     transB: int = 0,
     broadcast: int = 0,
 ) -> Value:
-    """`broadcast` only permits what is always allowed here."""
+    """The versions with a `broadcast` attribute, which only permits what is always allowed here."""
     return gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
 
 
@@ -57,7 +57,9 @@ def gemm_1(
 def grouped_matmul(
     x: Value, weights: Value, group_indices: Value, bias: Value | None = None, *, transB: int = 0
 ) -> Value:
-    """Rows are packed into equal blocks of one group each, for a single batched product.
+    """Multiplies rows by the matrices of the groups that they chose.
+
+    Rows are packed into equal blocks of one group each, for a single batched product.
 
     That is at most twice the necessary work, however unevenly the groups are chosen.
     """
@@ -89,7 +91,7 @@ def grouped_matmul(
 
 
 def _block_slots(chosen: Value, groups: Size, block: Size) -> Value:
-    """A place for each choice, with every group starting a new block. Invalid ones get block -1."""
+    """The packed row of each choice, where every group starts a new block. An invalid one is in block -1."""
     members = core.one_hot(chosen, groups, 1, dtypes.INT64)
     room = (core.reduce_sum(members, 0) + (block - 1)) / block * block
     places = core.cumulative("sum", room, 0) - room + core.cumulative("sum", members, 0) - 1

@@ -37,7 +37,7 @@ FORMATS: dict[str, _Format] = {}
 def dequantize_packed(
     x: Value, *, format: str, shape: Sequence[int], output_dtype: int = 1, codebook: Array | None = None
 ) -> Value:
-    """The reader adds `codebook`, for the formats that look up whole runs of values in one."""
+    """Decodes GGUF blocks to floats. The reader adds `codebook` for the formats that need one."""
     core.check_choice("format", format, FORMATS)
     layout, dtype = FORMATS[format], as_float_type("output_dtype", dtypes.from_onnx(output_dtype))
     if not shape or min(shape) < 0 or shape[-1] % layout.elements:
@@ -70,7 +70,10 @@ def _bits(x: Value, start: int | Value, count: int) -> Value:
 
 
 def _planes(x: Value, bits: int, run: int = 1, width: int = 8) -> Value:
-    """Cuts numbers of `width` bits into fields. Each `run` numbers give their lowest, then their next..."""
+    """Cuts numbers of `width` bits into fields of `bits`.
+
+    Each `run` numbers give all their lowest fields first, then all their next ones, and so on.
+    """
     return _rows(_bits(_runs(x, run)[:, :, None], core.constant(range(0, width, bits), INT32)[:, None], bits))
 
 
@@ -91,7 +94,7 @@ def _lookup(table: Sequence[float] | Array, index: Value) -> Value:
 
 
 def _scaled(scales: Value, factor: Value | None = None, offsets: Value | None = None) -> Value:
-    """`factor` has several entries for each of the scales, and the product has several for each offset."""
+    """scales * factor + offsets, where each scale and each offset serves a run of neighbouring entries."""
     if factor is not None:
         fine = _runs(core.convert(factor, FLOAT32), factor.shape[1] // scales.shape[1])
         scales = _rows(scales[..., None] * fine)
@@ -101,7 +104,7 @@ def _scaled(scales: Value, factor: Value | None = None, offsets: Value | None = 
 
 
 def _values(scales: Value, codes: Value, bits: int, least: float = 0, offsets: Value | None = None) -> Value:
-    """A decoder's result. Each code is `least` plus a whole number of `bits` bits."""
+    """Dequantizes `codes`, as the result of a decoder. Each is `least` plus a whole number of `bits` bits."""
     block = codes.shape[1] // scales.shape[1]
     y = _scaled(scales, codes, offsets=offsets)
     return core.dequantized(
@@ -162,7 +165,10 @@ def _q3_k(high: Value, q: Value, scales: Value, high_scales: Value, d: Value) ->
 
 
 def _six_bit_groups(d: Value, least: Value, packed: Value, codes: Value, bits: int) -> Value:
-    """Eight scales and eight offsets. The last four of each borrow two bits from the first four's bytes."""
+    """Dequantizes a block of eight groups, whose scales and offsets have 6 bits each in `packed`.
+
+    The last four of each borrow two bits from the bytes of the first four.
+    """
     scales, offsets = (
         core.concat([first & 63, _bits(packed[:, 8:], start, 4) + 16 * _bits(first, 6, 2)], 1)
         for first, start in ((packed[:, :4], 0), (packed[:, 4:8], 4))
@@ -192,7 +198,7 @@ def _q8_k(d: Value, q: Value, sums: Value) -> Value:
 
 
 def _trits(q: Value, count: int) -> Value:
-    """A byte is a fraction of 256, and its first `count` digits in base 3 are the codes."""
+    """The ternary codes in each byte: the first `count` digits, in base 3, of its fraction of 256."""
     shifted = q[:, None] * core.constant([[3**i] for i in range(count)], INT32)
     return _rows(_bits((shifted & 255) * 3, 8, 2))
 
@@ -217,7 +223,7 @@ def _mxfp4(exponent: Value, q: Value) -> Value:
 
 @_format("nvfp4", 64, 4, 32)
 def _nvfp4(scales: Value, q: Value) -> Value:
-    """The scales are float8e4m3 without a sign, and the code of NaN means 0."""
+    """Decodes NVFP4 blocks. Their scales are float8e4m3 without a sign, and the code of NaN means 0."""
     halved = [(m + 8 * (e > 0)) * 2.0 ** (max(e, 1) - 11) for e in range(16) for m in range(8)]
     table = [*halved[:-1], 0, *halved]
     return _signed_values(_lookup(table, scales), _lookup(_DOUBLED_FLOAT4, _planes(q, 4, 8)), 5)
@@ -243,13 +249,13 @@ def _signs(mask: Value) -> Value:
 
 
 def _even_signs(mask: Value) -> Value:
-    """Eight signs from seven bits: the last makes the number of minuses even."""
+    """Expands a mask of seven bits to eight signs, of which the last makes the number of minuses even."""
     masks = np.array([m | m.bit_count() % 2 << 7 for m in range(128)])
     return _lookup(1 - 2 * (masks[:, None] >> np.arange(8) & 1), mask)
 
 
 def _with_shared_word(d: Value, index: Value, shared: Value, codebook: Array) -> Value:
-    """32 values share a word: four masks of signs in its low 28 bits, then their scale."""
+    """Decodes blocks in which 32 values share a word: four masks of 7 sign bits, and then a scale."""
     words = _words(shared, 32)
     signs = _even_signs(_planes(words, 7, width=28))
     return _signed_values(_scaled(d, _odd(_bits(words, 28, 4))), _lookup(codebook, index) * signs, 8)
@@ -286,7 +292,10 @@ def _iq3_s(d: Value, q: Value, high: Value, mask: Value, scales: Value, codebook
 
 
 def _nudged(scales: Value, levels: Value, downward: Value) -> Value:
-    """Each run of ternary levels moves an eighth up or down, so they all lie whole quarters apart."""
+    """Dequantizes ternary levels, of which each run is moved an eighth up or down.
+
+    They then all lie whole quarters apart, and so are codes of 4 bits.
+    """
     quarters = _scaled(4 * levels, offsets=_lookup([0.5, -0.5], downward))
     return _values(scales / 4, quarters, 4, -4.5)
 
@@ -300,7 +309,7 @@ def _iq1_s(d: Value, q: Value, high: Value, codebook: Array) -> Value:
 
 @_format("iq1_m", 256, 32, 16, 8)
 def _iq1_m(q: Value, high: Value, scales: Value, codebook: Array) -> Value:
-    """The block's own scale is spread over the top four bits of the four words of `scales`."""
+    """Decodes IQ1_M. A block's own scale is spread over the top four bits of the four words of `scales`."""
     words, nibbles = _words(scales, 16), _planes(high, 4)
     d = _half(regroup_bits(_bits(words, 12, 4), 4, 8, 2, INT32))
     levels = _lookup(codebook, q + 256 * (nibbles & 7))

@@ -67,7 +67,10 @@ def qlinear_conv(
 
 
 def requantize(total: Value, scale: Value, y_scale: Value, y_zero: Value) -> Value:
-    """Integers in units of `scale`, quantized anew. The scales are divided first, as in other runtimes."""
+    """Quantizes integers that are in units of `scale` to another scale and zero point.
+
+    The two scales are divided first, as in other runtimes.
+    """
     ratio = scale / core.widen(scalar("the result's scale", y_scale))
     steps = nearest_step(core.convert(total, FLOAT32) * core.broadcast_to(ratio, total.shape))
     return saturated(steps + core.convert(scalar("the result's zero point", y_zero), FLOAT32), y_zero.dtype)
@@ -92,7 +95,7 @@ def _per_column(name: str, parameter: Value, matrix: Value) -> Value:
 
 
 def _constant_along(summed: int, name: str, parameter: Value, matrix: Value) -> Value:
-    """A scale or zero point as a scalar, or as matrices of size 1 along the axis that is summed."""
+    """Reshapes a scale or zero point to a scalar, or to matrices of size 1 along the axis that is summed."""
     if matrix.rank < 2 or parameter.size == 1:
         return scalar(name, parameter)
     if parameter.rank == 1:

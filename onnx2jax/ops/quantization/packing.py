@@ -14,14 +14,14 @@ from onnx2jax.ops.registry import Count, operator
 
 @dataclass(frozen=True)
 class _Grouping:
-    """Each `size` codes are the digits of one number in base `radix`."""
+    """How codes are packed: each `size` of them are the digits of one number in base `radix`."""
 
     radix: int
     size: int
 
     @property
     def width(self) -> int:
-        """The bits of one group."""
+        """The number of bits that one group takes."""
         return int(self.radix**self.size - 1).bit_length()
 
     @property
@@ -94,7 +94,7 @@ def unpack(
 
 
 def regroup_bits(x: Value, old: int, new: int, count: Size, dtype: DType = UINT8) -> Value:
-    """The last axis is a stream of bits in fields of `old`. The result has `count` fields of `new`."""
+    """Reads the last axis as a stream of fields of `old` bits, and cuts it into `count` fields of `new`."""
     unit = math.gcd(old, new)
     pieces = core.binary("shift_right", x[..., None], core.constant(range(0, old, unit), x.dtype))
     pieces = _runs(core.convert(_merge_runs(pieces & (2**unit - 1)), dtype), count, new // unit)
@@ -113,7 +113,7 @@ def _merge_runs(x: Value) -> Value:
 
 
 def _change_base(digits: Value, old: int, new: int, length: int) -> Value:
-    """Numbers of up to 63 bits, with their digits along the last axis, as `length` digits in base `new`.
+    """Converts numbers of up to 63 bits, whose digits lie along the last axis, to `length` in base `new`.
 
     Each old place value is written in the new base, and the columns are summed with carries. The
     numbers themselves never exist, so 32-bit arithmetic is enough.

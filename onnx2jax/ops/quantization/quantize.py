@@ -48,7 +48,7 @@ def quantize(
     output_dtype: int = 0,
     saturate: int = 1,
 ) -> Value:
-    """These versions leave the division's precision open. ONNX Runtime uses float32."""
+    """QuantizeLinear before opset 23, which leaves the precision open. It is float32, as in ONNX Runtime."""
     scale = core.widen(scale)
     return quantize_linear(
         x, scale, zero_point, axis=axis, block_size=block_size, output_dtype=output_dtype, saturate=saturate
@@ -86,7 +86,10 @@ def dequantize(
 
 @operator("DynamicQuantizeLinear", since=11)
 def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
-    """The range gets no gradient: through it, the rounding errors of all elements would land on two."""
+    """Quantizes `x` to uint8 over its own range, and also returns the scale and the zero point.
+
+    The range gets no gradient: through it, the rounding errors of all elements would land on two.
+    """
     x = core.widen(x)
     low, high = (core.stop_gradient(core.reduce(name, x)) for name in ("min", "max"))
     low, high = core.minimum(low, 0), core.maximum(high, 0)
@@ -96,7 +99,7 @@ def dynamic_quantize(x: Value) -> tuple[Value, Value, Value]:
 
 
 def _rounded_to(precision: DType, x: Value) -> Value:
-    """The result is in at least float32."""
+    """Rounds `x` to `precision`, and returns it in at least float32."""
     return core.widen(core.rounded(core.convert(x, precision)))
 
 
@@ -139,7 +142,7 @@ def centered(x: Value, zero_point: Value | None) -> Value:
 
 
 def spread(name: str, parameter: Value, x: Value, axis: int, block_size: Size = 0) -> Value:
-    """A scale or zero point, with an entry for each element of `x`."""
+    """Broadcasts a scale or zero point, of a tensor, an axis or blocks, to the shape of `x`."""
     if core.exceeds(0, block_size):
         raise InvalidModelError(f"block_size is {block_size}, but cannot be negative")
     if parameter.shape in ((), (1,)) or (x.rank <= 1 and axis == 1):  # a vector lacks the default axis

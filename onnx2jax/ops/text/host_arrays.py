@@ -13,14 +13,14 @@ from onnx2jax.core.dtypes import INT64, STRING, Array, DType
 
 
 def box(item: object) -> Array:
-    """An array of type OBJECT, from which `.item()` gives the object back."""
+    """Wraps any object in a scalar array of type OBJECT, from which `.item()` gives it back."""
     array = np.empty((), STRING)
     array[()] = item
     return array
 
 
 def host_array(function: Callable[[Array], Array], x: Value, dtype: DType, shape: Shape) -> Value:
-    """`function` of `x`, on the host."""
+    """A step that applies `function` to `x` on the host, and whose result has this type and shape."""
     return core.host(lambda array: [function(array)], [x], [TensorType(dtype, shape)])[0]
 
 
@@ -41,7 +41,7 @@ def host_resized(
 
 
 def padded(rows: Sequence[Sequence[str]], shape: Sequence[int], padding: str) -> Array:
-    """Lists of strings, one for each position in `shape`, along a new last axis that fits the longest."""
+    """Stacks lists of strings, one for each position in `shape`, along a last axis that fits the longest."""
     result = np.full((len(rows), max(map(len, rows), default=0)), padding, STRING)
     for line, row in zip(result, rows, strict=True):
         line[: len(row)] = row

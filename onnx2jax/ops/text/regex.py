@@ -59,5 +59,5 @@ def _characters(data: bytes) -> int:
 
 
 def _is_inside_character(data: bytes, position: int) -> bool:
-    """In UTF-8, every byte of a character but the first begins with the bits 10."""
+    """True if this byte continues a character of UTF-8, which it does if it begins with the bits 10."""
     return position < len(data) and data[position] >> 6 == 0b10

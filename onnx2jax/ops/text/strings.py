@@ -39,7 +39,7 @@ def regex_full_match(x: Value, *, pattern: str = "") -> Value:
 
 @operator("StringSplit", since=20)
 def string_split(x: Value, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Value, Value]:
-    """An empty string has no parts."""
+    """Splits each string into parts, and counts them. An empty string has no parts."""
     check_strings("StringSplit", x)
 
     def split(text: str) -> list[str]:
@@ -77,7 +77,7 @@ def string_normalizer(
 
 
 def _case_changer(action: str, locale: str) -> Callable[[str], str]:
-    """Like C's towlower and towupper, it maps each character to one character, so ß stays ß."""
+    """A function that changes case one character at a time, as C's towlower and towupper do: ß stays ß."""
     if action == "NONE":
         return str
     change = str.lower if action == "LOWER" else str.upper

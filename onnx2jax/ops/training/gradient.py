@@ -12,7 +12,7 @@ from onnx2jax.ops.registry import TRAINING, Subgraph, operator
 def gradient(
     *inputs: Value, xs: Sequence[str], y: str, function: Subgraph, zs: Sequence[str] = ()
 ) -> Sequence[Value]:
-    """The reader supplies `function`, the part of the graph from `xs` and `zs` to `y`."""
+    """The gradient of `y` for each of `xs`. The reader supplies `function`, the graph from inputs to `y`."""
     if len(inputs) != len(xs) + len(zs):
         raise ShapeError(f"xs and zs name {len(xs) + len(zs)} tensors, but there are {len(inputs)} inputs")
     with core.noting(None):

@@ -49,7 +49,10 @@ def softmax_cross_entropy_loss(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> tuple[Value, Value]:
-    """An ignored sample's scores are replaced, so that its gradient is 0 even if they are not finite."""
+    """The negative log-likelihood of the labels under the softmax of the scores.
+
+    An ignored sample's scores are replaced, so that its gradient is 0 even if they are not finite.
+    """
     counted = core.unsqueeze(_counted(scores, labels, ignore_index), 1)
     log_probabilities = core.softmax(core.where(counted, core.widen(scores), 0), 1, log=True)
     loss = negative_log_likelihood_loss(

@@ -50,7 +50,7 @@ def adagrad(
 
 
 def _filled(decay: float, steps: Value) -> Value:
-    """1 - decay**steps, without cancellation when `decay` is near 1."""
+    """Adam's bias correction, 1 - decay**steps, without cancellation when `decay` is near 1."""
     return -core.unary("expm1", steps * core.log(core.constant(decay, steps.dtype)))
 
 
