@@ -37,8 +37,7 @@ class Quantized:
 
     def codes_of(self, x: Value) -> Value:
         """Quantizes `x`. Ties fall as in ONNX Runtime, which multiplies by the scale's rounded reciprocal."""
-        divisor = core.where(core.equal(self.scale, 0), 1, self.scale)
-        reciprocal = core.divide_exactly(core.full(divisor.shape, 1, FLOAT32), divisor)
+        reciprocal = 1 / core.where(core.equal(self.scale, 0), 1, self.scale)
         steps, limit = core.convert(x, FLOAT32) * reciprocal, 2 ** (self.bits - 1)
         return nearest_step(core.clip(steps, -limit, limit - 1)) + self._offset
 
