@@ -1,0 +1,176 @@
+"""A JAX primitive for a function whose form is chosen when JAX lowers it, and which may use 64-bit types.
+
+A trace does not know its platform, and JAX keeps traces and lowers them again for each export. So the
+primitive holds the function itself. It is traced at once for the likeliest platform, which gives its types,
+and for another platform only when a program is lowered for that one.
+
+JAX applies its rules for `vmap`, derivatives and lowering under the caller's `jax_enable_x64`, and with that
+off they narrow 64-bit values. The primitive's rules turn it on while they work on a function that needs it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+from jax.typing import ArrayLike
+
+Platform: TypeAlias = Literal["cpu", "gpu", "tpu"]
+Arrays: TypeAlias = Sequence[jax.Array]
+
+
+class Use(NamedTuple):
+    """What a deferred function is being traced for."""
+
+    platform: Platform
+    for_gradients: bool = False
+    is_open: bool = False  # the trace becomes a part of the caller's, so it may be lowered for any platform
+    is_export: bool = False  # told only to a function that `watches_exports`
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Deferred:
+    """A function of a `Use` and a list of arrays, whose results have the same types for every use."""
+
+    function: Callable[[Use, Arrays], Arrays]
+    platform: Platform  # the likeliest
+    x64: bool = False  # whether it needs 64-bit types
+    # Whether derivatives may trace it into the caller's program. JAX then keeps what the backward pass needs.
+    # Otherwise that pass repeats the forward one, and XLA merges the two where they are in one program.
+    opens: bool = False
+    watches_exports: bool = False
+
+    def __call__(self, *arrays: ArrayLike) -> list[jax.Array]:
+        own, operands = replace(self, x64=self.x64 or jax.enable_x64.value), list(map(_operand, arrays))
+        with jax.enable_x64(own.x64):
+            jaxpr = jax.make_jaxpr(partial(self.function, Use(self.platform)))(operands)
+        return list(_primitive.bind(*operands, deferred=own, jaxpr=jaxpr))
+
+    def of(self, function: Callable[[Use, Arrays], Arrays]) -> "Deferred":
+        """Another function with the same needs, which derivatives do not open."""
+        return replace(self, function=function, opens=False)
+
+    def __repr__(self) -> str:
+        return self.platform
+
+
+def _operand(x: ArrayLike) -> jax.Array:
+    return x if isinstance(x, jax.Array) else jnp.asarray(x)
+
+
+_primitive = Primitive("deferred")
+_primitive.multiple_results = True
+
+
+@_primitive.def_impl
+def _run(*arrays: jax.Array, deferred: Deferred, jaxpr: ClosedJaxpr) -> Arrays:
+    with jax.enable_x64(deferred.x64):
+        return deferred.function(Use(deferred.platform), arrays)
+
+
+@_primitive.def_effectful_abstract_eval
+def _types(*_: object, deferred: Deferred, jaxpr: ClosedJaxpr) -> tuple[object, object]:
+    return jaxpr.out_avals, jaxpr.effects
+
+
+def _lower(
+    platform: Platform, ctx: mlir.LoweringRuleContext, *operands: Any, deferred: Deferred, jaxpr: ClosedJaxpr
+) -> Any:
+    is_export = deferred.watches_exports and ctx.module_context.lowering_parameters.for_export
+    use = Use(platform, is_export=is_export)
+
+    def function(*arrays: jax.Array) -> Arrays:
+        traced: Callable[..., Arrays] = jaxpr_as_fun(jaxpr)
+        return traced(*arrays) if use == Use(deferred.platform) else deferred.function(use, arrays)
+
+    with jax.enable_x64(deferred.x64):
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+
+
+mlir.register_lowering(_primitive, partial(_lower, "gpu"))
+mlir.register_lowering(_primitive, partial(_lower, "cpu"), platform="cpu")
+mlir.register_lowering(_primitive, partial(_lower, "tpu"), platform="tpu")
+
+
+def _batch(
+    arrays: Arrays, axes: Sequence[int | None], *, deferred: Deferred, jaxpr: ClosedJaxpr
+) -> tuple[Arrays, Sequence[int]]:
+    def mapped(use: Use, arrays: Arrays) -> Arrays:
+        return jax.vmap(partial(deferred.function, use), [list(axes)])(list(arrays))
+
+    results = replace(deferred, function=mapped)(*arrays)
+    return results, [0] * len(results)
+
+
+def _at(arrays: Arrays, places: Sequence[int], others: Arrays) -> list[jax.Array]:
+    """`arrays` with `others` in these places."""
+    given = dict(zip(places, others, strict=True))
+    return [given.get(i, x) for i, x in enumerate(arrays)]
+
+
+def _jvp(primals: Arrays, tangents: Arrays, *, deferred: Deferred, jaxpr: ClosedJaxpr) -> tuple[Arrays, Arrays]:
+    moving = [i for i, change in enumerate(tangents) if not isinstance(change, ad.Zero)]
+    floats = [i for i, y in enumerate(jaxpr.out_avals) if jnp.issubdtype(y.dtype, jnp.inexact)]
+    changes, count, end = [tangents[i] for i in moving], len(primals), len(primals) + len(moving)
+
+    def values(use: Use, arrays: Arrays) -> Arrays:
+        return deferred.function(use._replace(for_gradients=True), arrays[:count])
+
+    def both(use: Use, arrays: Arrays) -> tuple[Arrays, Arrays]:
+        def by_moving(moved: Arrays) -> tuple[Arrays, Arrays]:
+            results = values(use, _at(arrays, moving, moved))
+            return [results[i] for i in floats], results
+
+        _, moved, results = jax.jvp(
+            by_moving, ([arrays[i] for i in moving],), (list(arrays[count:end]),), has_aux=True
+        )
+        return results, moved
+
+    def derivatives(use: Use, arrays: Arrays) -> Arrays:
+        return both(use, arrays)[1]
+
+    def unless_likely(function: Callable[[Use, Arrays], Arrays], start: int) -> Deferred:
+        """On the likeliest platform it passes on its operands from `start`, and elsewhere it computes them."""
+        return deferred.of(lambda use, xs: xs[start:] if use.platform == deferred.platform else function(use, xs))
+
+    if not floats:
+        results, moved = deferred(*primals), ()
+    elif not deferred.opens:
+        results, moved = deferred.of(values)(*primals), deferred.of(derivatives)(*primals, *changes)
+    else:
+        # The open trace serves the likeliest platform. On any other it is cut off at both ends, and is dead.
+        passed = unless_likely(lambda use, xs: list(map(jnp.zeros_like, xs)), 0)(*changes)
+        results, moved = both(Use(deferred.platform, is_open=True), [*primals, *passed])
+        results = unless_likely(values, count)(*primals, *results)
+        moved = unless_likely(derivatives, end)(*primals, *changes, *moved)
+    zeros: Any = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
+    return results, _at(zeros, floats, moved)
+
+
+def _transpose(cotangents: Arrays, *operands: Any, deferred: Deferred, jaxpr: ClosedJaxpr) -> list[Any]:
+    linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
+    known = [i for i in range(len(operands)) if i not in linear]
+    used = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
+    nothing: list[Any] = [None] * len(operands)
+
+    def transposed(use: Use, arrays: Arrays) -> Arrays:
+        def by_linear(*xs: jax.Array) -> Arrays:
+            results = deferred.function(use, _at(_at(nothing, known, arrays[: len(known)]), list(linear), xs))
+            return [results[i] for i in used]
+
+        examples = map(ad.zeros_like_aval, linear.values())
+        return list(jax.linear_transpose(by_linear, *examples)(list(arrays[len(known) :])))
+
+    if not used:
+        return nothing
+    results = deferred.of(transposed)(*(operands[i] for i in known), *(cotangents[i] for i in used))
+    return _at(nothing, list(linear), results)
+
+
+batching.primitive_batchers[_primitive] = _batch
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
