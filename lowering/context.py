@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import lru_cache, partial, singledispatch
+from functools import partial, singledispatch
 from typing import TypeAlias
 
 import jax
@@ -14,7 +14,9 @@ from onnx2jax import core
 from onnx2jax.core import Dim, Error, Size, UnsupportedError, dtypes
 from onnx2jax.core.dtypes import DType
 from onnx2jax.lowering import constraints, sharding, symbolic, types
+from onnx2jax.lowering.deferred import Deferred
 from onnx2jax.lowering.repeats import Repeat, in_steps
+from onnx2jax.lowering.sub_byte import CARRIERS
 
 Lowered: TypeAlias = jax.Array | Sequence[jax.Array]
 
@@ -24,7 +26,6 @@ class Context:
     precision: str = "highest"
     float_type: DType | None = None  # what every standard float type is computed in instead
     sizes: Mapping[str, int] = field(default_factory=dict)  # JAX's dims, in a shape-polymorphic export
-    on_cpu: bool = False  # whether it is known to run on one
 
     def dtype(self, dtype: DType) -> DType:
         """The type that holds a core type's values at run time."""
@@ -32,7 +33,11 @@ class Context:
             dtype = self.float_type
         elif self.float_type is not None and dtype.kind == "c":
             dtype = np.result_type(self.float_type, np.complex64)
-        return types.runtime_dtype(dtype)
+        return CARRIERS.get(dtype, dtype)
+
+    def is_wide(self, x: core.Value) -> bool:
+        """Whether a value is held in a 64-bit type."""
+        return types.is_wide(self.dtype(x.dtype))
 
     def size(self, size: Size) -> int:
         return symbolic.evaluate(size, self.sizes) if isinstance(size, Dim) else size
@@ -60,7 +65,10 @@ def evaluate(
     inputs: Sequence[ArrayLike],
     weights: Mapping[str, ArrayLike] | None = None,
 ) -> list[jax.Array]:
-    """On Explicit mesh axes JAX wants a sharding for every ambiguous op. There we let XLA choose them."""
+    """Computes the graph's outputs.
+
+    On Explicit mesh axes JAX wants a sharding for every ambiguous op. There we let XLA choose them.
+    """
     placed = sharding.on_explicit_axes((*inputs, *(weights or {}).values()))
     if not placed:
         return _evaluate(graph, context, inputs, weights)
@@ -91,15 +99,16 @@ def _evaluate(
             if body.digest not in traced:
                 traced[body.digest] = _jitted(step, context)
             with jax.named_scope(_scope_name(step.origin)):
-                results: Lowered = traced[body.digest](*(arrays[x] for x in body.inputs))
+                results = traced[body.digest](*(arrays[x] for x in body.inputs))
             made, read = body.outputs, [x for x in body.inputs for _ in body.users[x]]
         elif isinstance(step.op, core.Weight) and weights is not None:
-            results = types.enter(weights[step.op.name], context.dtype(step.op.type.dtype))
+            results = [types.enter(weights[step.op.name], context.dtype(step.op.type.dtype))]
             made, read = step.outputs, []
         else:
-            results = _lower_node(step, _origin(graph, step), context, [arrays[x] for x in step.inputs])
+            with _blamed_on(origin := _origin(graph, step)), jax.named_scope(_scope_name(origin)):
+                results = _lower_node(step, context, [arrays[x] for x in step.inputs])
             made, read = step.outputs, list(step.inputs)
-        arrays.update(zip(made, results if isinstance(results, Sequence) else [results], strict=True))
+        arrays.update(zip(made, results, strict=True))
         for x in read:  # with jit disabled these are real buffers
             uses[x] -= 1
             if not uses[x]:
@@ -108,23 +117,21 @@ def _evaluate(
 
 
 def _jitted(repeat: Repeat, context: Context) -> Callable[..., list[jax.Array]]:
-    """Its ops are not named, since each call names them after its own node."""
+    """The repeated nodes as one function. Its ops are not named, since each call names them."""
 
     def layer(*inputs: jax.Array) -> list[jax.Array]:
         arrays = dict(zip(repeat.body.inputs, inputs, strict=True))
         for node in repeat.body.nodes:
             with _blamed_on(repeat.origin):
-                results = lower(node.op, context, *(arrays[x] for x in node.inputs))
-            arrays.update(
-                zip(node.outputs, results if isinstance(results, Sequence) else [results], strict=True)
-            )
+                results = _lower_node(node, context, [arrays[x] for x in node.inputs])
+            arrays.update(zip(node.outputs, results, strict=True))
         return [arrays[y] for y in repeat.body.outputs]
 
     return jax.jit(layer)
 
 
 def _origin(graph: core.Graph, node: core.Node) -> str:
-    """A constant of the file belongs to no node, so it goes by its first user."""
+    """The name of the ONNX node. A constant of the file belongs to none, so it goes by its first user."""
     user = graph.users.get(node.outputs[0], [None])[0]
     return node.origin or (user.origin if user else "")
 
@@ -137,15 +144,18 @@ def _blamed_on(origin: str) -> Iterator[None]:
         raise type(error)(f'node "{origin}": {error}') from None
 
 
-def _lower_node(node: core.Node, origin: str, context: Context, operands: Sequence[jax.Array]) -> Lowered:
-    with _blamed_on(origin), jax.named_scope(_scope_name(origin)):
-        if context.sizes:
-            return _lower_symbolic(node, context, operands)
-        return lower(node.op, context, *operands)
+def _lower_node(node: core.Node, context: Context, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """With x64 off, a node on 64-bit values goes into a primitive that turns it on."""
+    if not jax.enable_x64.value and any(map(context.is_wide, (*node.inputs, *node.outputs))):
+        return Deferred(lambda _, xs: _lower_node(node, context, xs), "cpu", x64=True)(*operands)
+    if context.sizes:
+        return _lower_symbolic(node, context, operands)
+    results = lower(node.op, context, *operands)
+    return list(results) if isinstance(results, Sequence) else [results]
 
 
-def _lower_symbolic(node: core.Node, context: Context, operands: Sequence[jax.Array]) -> Lowered:
-    """JAX's shape rules spell sizes in their own way, so each result gets the spelling of its core type."""
+def _lower_symbolic(node: core.Node, context: Context, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Lowers a node with symbolic sizes, and respells each result's shape as its core type has it."""
     try:
         shapes = [context.shape(y.shape) for y in node.outputs]
         if isinstance(node.op, core.Slice):
@@ -163,13 +173,12 @@ def _lower_symbolic(node: core.Node, context: Context, operands: Sequence[jax.Ar
 
 
 def _check_slice(op: core.Slice, shape: core.Shape, context: Context) -> None:
-    """A slice must lie inside its operand. Either we or JAX may be able to prove that."""
+    """Raises unless either we or JAX can prove that a slice lies inside its operand."""
     for whole, start, size, step in zip(shape, op.starts, op.sizes, op.steps, strict=True):
         end = start + (size - 1) * step + 1
         if not (core.at_most(end, whole) or symbolic.at_most(context.size(end), context.length(whole))):
             raise core.ShapeError(constraints.needs(f"{context.size(whole)} >= {context.size(end)}"))
 
 
-@lru_cache(maxsize=64)
 def _scope_name(origin: str) -> str:
     return "".join(c if c.isprintable() else "_" for c in origin.strip("/")) or "onnx"

@@ -2,11 +2,14 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
+from jax.typing import ArrayLike
 
 from onnx2jax import core
 from onnx2jax.lowering import types
@@ -97,4 +100,9 @@ def _bilinear(op: core.Bilinear, context: Context, y: jax.Array, a: jax.Array, b
 @lower.register
 def _custom(op: core.Custom, context: Context, *operands: jax.Array) -> Lowered:
     results = zip(op.function(*operands), op.results, strict=True)
-    return [types.convert(jnp.asarray(array), context.dtype(type_.dtype)) for array, type_ in results]
+    return [types.enter(cast(ArrayLike, array), context.dtype(type_.dtype)) for array, type_ in results]
+
+
+@lower.register
+def _float32_output(op: core.Float32Output, context: Context, x: jax.Array) -> Lowered:
+    return types.convert(x, np.dtype(np.complex64 if x.dtype.kind == "c" else np.float32))

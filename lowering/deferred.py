@@ -16,6 +16,8 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import jax
 import jax.numpy as jnp
 from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
@@ -28,7 +30,6 @@ class Use(NamedTuple):
 
     platform: Platform
     for_gradients: bool = False
-    is_open: bool = False  # the trace becomes a part of the caller's, so it may be lowered for any platform
     is_export: bool = False  # told only to a function that `watches_exports`
 
 
@@ -87,8 +88,20 @@ def _lower(
         traced: Callable[..., Arrays] = jaxpr_as_fun(jaxpr)
         return traced(*arrays) if use == Use(deferred.platform) else deferred.function(use, arrays)
 
+    if ctx.dim_var_values and deferred.x64 != jax.enable_x64.value:
+        ctx = _with_sizes_of(64 if deferred.x64 else 32, ctx)
     with jax.enable_x64(deferred.x64):
         return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+
+
+def _with_sizes_of(bits: int, ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
+    """An export passes its symbolic sizes and its platform to each function, as the default integer type."""
+    scalar = ir.RankedTensorType.get([], ir.IntegerType.get_signless(bits))
+    result: mlir.LoweringRuleContext = ctx.replace(
+        dim_var_values=[stablehlo.convert(scalar, size) for size in ctx.dim_var_values],
+        module_context=ctx.module_context.replace(lowering_cache={}, cached_primitive_lowerings={}),
+    )
+    return result
 
 
 mlir.register_lowering(_primitive, partial(_lower, "gpu"))
@@ -112,7 +125,9 @@ def _at(arrays: Arrays, places: Sequence[int], others: Arrays) -> list[jax.Array
     return [given.get(i, x) for i, x in enumerate(arrays)]
 
 
-def _jvp(primals: Arrays, tangents: Arrays, *, deferred: Deferred, jaxpr: ClosedJaxpr) -> tuple[Arrays, Arrays]:
+def _jvp(
+    primals: Arrays, tangents: Arrays, *, deferred: Deferred, jaxpr: ClosedJaxpr
+) -> tuple[Arrays, Arrays]:
     moving = [i for i, change in enumerate(tangents) if not isinstance(change, ad.Zero)]
     floats = [i for i, y in enumerate(jaxpr.out_avals) if jnp.issubdtype(y.dtype, jnp.inexact)]
     changes, count, end = [tangents[i] for i in moving], len(primals), len(primals) + len(moving)
@@ -135,7 +150,9 @@ def _jvp(primals: Arrays, tangents: Arrays, *, deferred: Deferred, jaxpr: Closed
 
     def unless_likely(function: Callable[[Use, Arrays], Arrays], start: int) -> Deferred:
         """On the likeliest platform it passes on its operands from `start`, and elsewhere it computes them."""
-        return deferred.of(lambda use, xs: xs[start:] if use.platform == deferred.platform else function(use, xs))
+        return deferred.of(
+            lambda use, xs: xs[start:] if use.platform == deferred.platform else function(use, xs)
+        )
 
     if not floats:
         results, moved = deferred(*primals), ()
@@ -144,7 +161,7 @@ def _jvp(primals: Arrays, tangents: Arrays, *, deferred: Deferred, jaxpr: Closed
     else:
         # The open trace serves the likeliest platform. On any other it is cut off at both ends, and is dead.
         passed = unless_likely(lambda use, xs: list(map(jnp.zeros_like, xs)), 0)(*changes)
-        results, moved = both(Use(deferred.platform, is_open=True), [*primals, *passed])
+        results, moved = both(Use(deferred.platform), [*primals, *passed])
         results = unless_likely(values, count)(*primals, *results)
         moved = unless_likely(derivatives, end)(*primals, *changes, *moved)
     zeros: Any = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]

@@ -161,8 +161,6 @@ def _with_gradient(op: core.WithGradient, context: Context, y: jax.Array, surrog
 def _bitcast(op: core.Bitcast, context: Context, x: jax.Array) -> Lowered:
     if op.dtype in sub_byte.CARRIERS:
         return sub_byte.bitcast(x, op.dtype)
-    if types.runtime_dtype(op.dtype) != op.dtype:
-        raise UnsupportedError(f"cannot reinterpret bits as {op.dtype}. {types.X64_ADVICE}")
     if x.dtype == dtypes.FLOAT64 and op.dtype.itemsize == 4:  # a float32 that `float_type` has widened
         x = types.convert(x, dtypes.FLOAT32)
     if x.dtype.itemsize != op.dtype.itemsize:

@@ -1,6 +1,7 @@
 """Products, convolutions and transforms."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,7 @@ from onnx2jax import core
 from onnx2jax.core.dtypes import DType
 from onnx2jax.lowering import symbolic
 from onnx2jax.lowering.context import Context, Lowered, lower
+from onnx2jax.lowering.deferred import Deferred, Use
 
 _LARGE_MATRIX = 256  # elements; a smaller one takes no time either way
 
@@ -33,27 +35,34 @@ def _padded(x: jax.Array, pads: Sequence[tuple[int, int]]) -> jax.Array:
 
 @lower.register
 def _dot(op: core.Dot, context: Context, a: jax.Array, b: jax.Array) -> Lowered:
-    precision = _precision(op, context, a, b)
-    return lax.dot_general(a, b, (op.contract, op.batch), precision, _result_type(op, context))
+    if not context.sizes and _result_type(op, context) in (None, a.dtype) and _is_vector_product(op, a, b):
+        result: jax.Array = vector_product(op, context.precision, a, b)
+        return result
+    return lax.dot_general(a, b, (op.contract, op.batch), context.precision, _result_type(op, context))
 
 
-def vector_precision(dtype: DType) -> str | lax.DotAlgorithmPreset:
-    """For a product of a matrix and a vector on a CPU, which computes float32 in full whatever is asked.
-
-    JAX 0.12 is up to 20 times faster if asked for float32 by name, which not every platform knows.
-    """
-    return lax.DotAlgorithmPreset.F32_F32_F32 if dtype == np.float32 else "highest"
-
-
-def _precision(op: core.Dot, context: Context, a: jax.Array, b: jax.Array) -> str | lax.DotAlgorithmPreset:
-    if not context.on_cpu or context.sizes or op.dtype not in (None, a.dtype):
-        return context.precision
+def _is_vector_product(op: core.Dot, a: jax.Array, b: jax.Array) -> bool:
     free = (
         core.without(x.shape, (*own, *paired))
         for x, own, paired in zip((a, b), op.contract, op.batch, strict=True)
     )
-    is_vector_product = 1 in map(core.product, free) and max(a.size, b.size) >= _LARGE_MATRIX
-    return vector_precision(a.dtype) if is_vector_product else context.precision
+    return a.dtype == np.float32 and 1 in map(core.product, free) and max(a.size, b.size) >= _LARGE_MATRIX
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def vector_product(op: core.Dot, precision: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    """Multiplies a matrix and a vector, in the way that is fastest where it is lowered.
+
+    A CPU computes float32 in full whatever is asked, but JAX 0.12 is up to 20 times faster if asked for
+    float32 by name. A TPU refuses that name.
+    """
+
+    def product(use: Use, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        by_name = use.platform == "cpu" and operands[0].dtype == np.float32
+        chosen = lax.DotAlgorithmPreset.F32_F32_F32 if by_name else precision
+        return [lax.dot_general(operands[0], operands[1], (op.contract, op.batch), chosen)]
+
+    return Deferred(product, "cpu")(a, b)[0]
 
 
 @lower.register

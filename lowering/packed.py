@@ -15,10 +15,10 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from onnx2jax.core import WORD_BITS, Pack, PackedDot, dtypes
+from onnx2jax.core import WORD_BITS, Dot, Pack, PackedDot, dtypes
 from onnx2jax.core.dtypes import DType
 from onnx2jax.lowering.context import Context, Lowered, lower
-from onnx2jax.lowering.linear import vector_precision
+from onnx2jax.lowering.linear import vector_product
 from onnx2jax.lowering.sharding import varying_like
 
 Stored: TypeAlias = dict[str, jax.Array]  # "words", and the op's parts
@@ -177,7 +177,7 @@ def _column_sums(matrix: jax.Array) -> jax.Array:
     """As a product by ones, which XLA fuses nothing into. Like any one row, it is fastest in two halves."""
     parts = lax.optimization_barrier(matrix.reshape(math.gcd(len(matrix), 2), -1, matrix.shape[1]))
     ones = jnp.ones(parts.shape[:2], parts.dtype)
-    sums = lax.dot_general(ones, parts, (((1,), (1,)), ((0,), (0,))), vector_precision(parts.dtype))
+    sums = vector_product(Dot(((1,), (1,)), ((0,), (0,))), "highest", ones, parts)
     total: jax.Array = lax.optimization_barrier(reduce(lax.add, sums))
     return total
 

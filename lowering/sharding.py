@@ -1,21 +1,39 @@
 """Lets a graph run on arrays whose types carry a sharding: on Explicit mesh axes, or inside `shard_map`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 import jax
 from jax import lax
 from jax.sharding import NamedSharding, PartitionSpec
 
+_Result = TypeVar("_Result")
+
 
 def on_explicit_axes(arrays: Iterable[object]) -> list[jax.Array]:
-    """Those on Explicit mesh axes. Under `vmap` they may be split without their type showing it."""
+    """The arrays that are on Explicit mesh axes. Under `vmap` their types may not show that they are split."""
     return [x for x in arrays if isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes]
+
+
+def by_rows(function: Callable[..., _Result], *arguments: object) -> _Result:
+    """Calls a function whose results all have the rows of its second argument on their first axis.
+
+    On Explicit mesh axes XLA lays out its inside, and the results are split as those rows are.
+    """
+    if not (placed := on_explicit_axes(jax.tree.leaves(arguments))):
+        return function(*arguments)
+    mesh, rows = jax.typeof(placed[0]).sharding.mesh, jax.typeof(arguments[1]).sharding.spec[:1]
+    layout = NamedSharding(mesh, PartitionSpec(*rows))
+    result: _Result = jax.sharding.auto_axes(function, axes=mesh.explicit_axes, out_sharding=layout)(
+        *arguments
+    )
+    return result
 
 
 def sharding_like(
     shape: Sequence[int], sources: Iterable[jax.Array], mesh: jax.sharding.AbstractMesh
 ) -> NamedSharding:
-    """For a result of `shape`: split along each axis that has the size of a split axis of the sources.
+    """The sharding of a result, which is split along each axis that has the size of a source's split axis.
 
     An ONNX graph does not say which axis is the batch. A wrong guess costs a transfer, and changes no value.
     """
@@ -32,7 +50,7 @@ def sharding_like(
 
 
 def varying_like(arrays: Iterable[jax.Array], sources: Iterable[jax.Array]) -> list[jax.Array]:
-    """Inside `shard_map`, a loop's state and a branch's results must be typed to vary as their sources do."""
+    """Types a loop's state or a branch's results to vary as their sources do, as `shard_map` requires."""
     axes = frozenset().union(*map(_varying_axes, sources))
     return [
         lax.pcast(x, tuple(sorted(missing)), to="varying") if (missing := axes - _varying_axes(x)) else x

@@ -1,4 +1,4 @@
-"""How ONNX's element types are held at run time."""
+"""How ONNX's element types are held: as the file says inside a model, and as JAX's setting says at its edge."""
 
 import jax
 import jax.numpy as jnp
@@ -6,19 +6,21 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from onnx2jax.core import UnsupportedError, dtypes
+from onnx2jax.core import dtypes
 from onnx2jax.core.dtypes import Array, DType
 from onnx2jax.lowering.sub_byte import CARRIERS
 
 X64_ADVICE = "Turn on 64-bit types with jax.config.update('jax_enable_x64', True)"
 
-# Exporters write "no limit" as an int64 near the end of its range.
-_SENTINEL = 2**62
 
-
-def runtime_dtype(dtype: DType) -> DType:
-    """64-bit types narrow unless the user has turned x64 on, and those below a byte widen."""
+def edge_dtype(dtype: DType) -> DType:
+    """The type that a caller sees. 64-bit types narrow unless x64 is on, and those below a byte widen."""
     return CARRIERS[dtype] if dtype in CARRIERS else np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
+def is_wide(dtype: DType) -> bool:
+    """Whether JAX computes in this type only with x64 on."""
+    return dtype.kind in "iufc" and dtype.itemsize == (16 if dtype.kind == "c" else 8)
 
 
 def misfit(array: Array, dtype: DType) -> int | None:
@@ -29,23 +31,26 @@ def misfit(array: Array, dtype: DType) -> int | None:
 
 
 def narrowed(array: Array, dtype: DType) -> Array:
-    """A constant in its run-time type. Sentinels stay extreme; another value that does not fit is refused."""
-    if array.dtype.itemsize == 8 and dtype.itemsize < 8 and array.dtype.kind in "iuf":
-        low, high = dtypes.finite_range(dtype)
-        if array.dtype.kind == "f":
-            array = np.where(np.abs(array) == np.finfo(array.dtype).max, np.clip(array, low, high), array)
-        else:
-            ordinary = array[np.abs(array.astype(np.float64)) < _SENTINEL]
-            if (value := misfit(ordinary, dtype)) is not None:
-                raise UnsupportedError(f"the constant {value} needs more than 32 bits. {X64_ADVICE}")
-            array = np.clip(array, low, high)
+    """Converts a constant. The largest double, which exporters write for "no limit", stays finite."""
+    if array.dtype == dtypes.FLOAT64 and dtype.itemsize < 8:
+        is_limit = np.abs(array) == np.finfo(array.dtype).max
+        array = np.where(is_limit, np.clip(array, *dtypes.finite_range(dtype)), array)
     with np.errstate(over="ignore"):
         return np.asarray(array).astype(dtype, copy=False)
 
 
+def whole(array: jax.Array | Array) -> jax.Array | Array:
+    """Puts a 64-bit NumPy array on the device, since `jit` would narrow it but keeps a JAX array's type."""
+    if not isinstance(array, np.ndarray) or not is_wide(array.dtype):
+        return array
+    with jax.enable_x64(True), jax.core.eval_context():
+        result: jax.Array = jax.device_put(array)
+        return result
+
+
 def enter(array: ArrayLike, held: DType) -> jax.Array:
-    """An argument of a program, as the type it is `held` in."""
-    return convert(jnp.asarray(array), held)
+    """Converts an argument of a program to the type that it is `held` in."""
+    return convert(array if isinstance(array, jax.Array) else jnp.asarray(array), held)
 
 
 def convert(x: jax.Array, dtype: DType) -> jax.Array:

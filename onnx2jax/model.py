@@ -1,6 +1,7 @@
 """The callable that `load` returns."""
 
 import os
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NoReturn, TypeAlias
@@ -11,11 +12,11 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import InputError, dtypes
 from onnx2jax.lowering import Context
-from onnx2jax.lowering.types import runtime_dtype
+from onnx2jax.lowering.types import edge_dtype, is_wide, whole
 from onnx2jax.runtime.bounded.traced import call_padded
 from onnx2jax.runtime.call import call
-from onnx2jax.runtime.freeze import frozen_weights
-from onnx2jax.runtime.inputs import Tensor, converted
+from onnx2jax.runtime.freeze import FrozenStructure, current, frozen_weights
+from onnx2jax.runtime.inputs import Tensor, at_edge, converted
 from onnx2jax.runtime.program import Program, check_names
 from onnx2jax.runtime.specs import TensorSpec
 from onnx2jax.runtime.weights import Weights, read_only
@@ -53,12 +54,12 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """In the order of a call's arguments, without those that have a default or a fixed value."""
+        """The inputs in the order of a call's arguments, without those that have a default or a fixed value."""
         return self._program.signature[0]
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        """In the order of a call's results, with shapes inferred in terms of the inputs' symbols."""
+        """The outputs in the order of a call's results, with shapes in terms of the inputs' symbols."""
         return self._program.signature[1]
 
     @property
@@ -77,16 +78,16 @@ class Model:
         return dict(self._buffers)
 
     def __call__(self, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object) -> Outputs:
-        """Inputs by position or by name. One output is returned as it is, and several as a tuple.
+        """Runs the model on inputs by position or name. It returns the one output, or a tuple of several.
 
         The first two sets of sizes are compiled exactly, and later ones share a few padded programs. Random
-        operators draw from `rng_key`; without it they repeat the same noise, and warn once.
+        operators draw from `rng_key`. Without it a direct call draws fresh noise, and a traced one is refused.
         """
         outputs = call(self._program, self._weights, args, kwargs, rng_key)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def padded(self, /, *args: object, rng_key: jax.Array | None = None, **kwargs: object) -> Outputs:
-        """As a call, but at fixed bounds, so that it works under `jit` and `vmap` whatever decides the sizes.
+        """Runs the model at fixed bounds, which works under `jit` and `vmap` whatever decides the sizes.
 
         Each input is an array or a `Padded`, and each output is a `Padded`, whose real part is exactly the
         unpadded result. A size that depends on data needs a bound, from its operator or from `load(bounds=)`.
@@ -103,7 +104,7 @@ class Model:
         params: Params | None = None,
         rng_key: jax.Array | None = None,
     ) -> dict[str, Outputs]:
-        """From a dict of inputs to a dict of outputs, whatever their names. `params` is as in `apply`.
+        """Runs the model from a dict of inputs to a dict of outputs. `params` is as in `apply`.
 
         `outputs` picks any tensors to return instead, by names or patterns. `edits` maps a name or a pattern
         to a function, which gets each such tensor once, and returns what the model goes on with.
@@ -137,7 +138,7 @@ class Model:
         return results[0] if count == 1 else tuple(results[:count]), statistics
 
     def with_params(self, params: Params) -> "Model":
-        """A new model. `params` must have all the names and shapes of this one's."""
+        """A new model with these params, which must have all the names and shapes of this one's."""
         if not isinstance(params, Mapping):
             raise InputError(f"params must be a dict like model.params, not {type(params).__name__}")
         check_names("the model has no param", params, self._params)
@@ -186,10 +187,10 @@ class Model:
         return Model(program, {x: arrays[x] for x in roles.params}, {x: arrays[x] for x in roles.buffers}, {})
 
     def frozen(self, /, *args: object, **kwargs: object) -> "Model":
-        """For inference as an argument of `jit`: its leaves include the weights as the program wants them.
+        """A model for inference as an argument of `jit`, whose leaves include its prepared weights.
 
         Some layouts depend on the input sizes. Give example inputs to prepare for exactly those.
-        The prepared leaves take the place of the params, so do not train the result or map over it.
+        Under `grad`, or once a leaf has been changed, it prepares them again as any other model does.
         """
         inputs = self._program.named(args, kwargs) if args or kwargs else None
         return Model(
@@ -197,7 +198,7 @@ class Model:
         )
 
     def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
-        """For arrays or `jax.ShapeDtypeStruct`s. Once compiled it takes this model, then the inputs."""
+        """Lowers a call on arrays or `jax.ShapeDtypeStruct`s. Compiled, it takes this model, then the inputs."""
 
         def onnx_model(model: Model, /, *args: object, **kwargs: Outputs) -> Outputs:
             return model(*args, **kwargs)
@@ -217,21 +218,28 @@ class Model:
 
     @cached_property
     def _weights(self) -> Weights:
-        return Weights({**self._params, **self._buffers}, self._frozen)
+        return Weights({**self._params, **self._buffers}, current(self._frozen))
 
-    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Params]], Program]:
+    @cached_property
+    def _structure(self) -> Program | FrozenStructure:
+        return FrozenStructure(self._program, weakref.ref(self)) if self._frozen else self._program
+
+    def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Params]], Program | FrozenStructure]:
         keys = map(jax.tree_util.GetAttrKey, ("params", "buffers", "_frozen"))
-        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._program
+        return list(zip(keys, self.tree_flatten()[0], strict=True)), self._structure
 
-    def tree_flatten(self) -> tuple[tuple[Params, ...], Program]:
-        return (self._params, self._buffers, self._frozen), self._program
+    def tree_flatten(self) -> tuple[tuple[Params, ...], Program | FrozenStructure]:
+        return (self._params, self._buffers, self._frozen), self._structure
 
     @classmethod
-    def tree_unflatten(cls, program: Program, children: Sequence[Params]) -> "Model":
-        return cls(program, *children)
+    def tree_unflatten(cls, structure: Program | FrozenStructure, children: Sequence[Params]) -> "Model":
+        if isinstance(structure, Program):
+            return cls(structure, *children)
+        return cls(structure.program, children[0], children[1], structure.sealed(children))
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Model, (self._program, self._params, self._buffers, self._frozen)
+        leaves = [{name: _portable(x) for name, x in group.items()} for group in self.tree_flatten()[0]]
+        return _unpickled, (self._program, *leaves)
 
     def __setattr__(self, name: str, value: object) -> NoReturn:
         raise AttributeError("a Model never changes: use with_params to get one with other weights")
@@ -246,16 +254,28 @@ class Model:
         return "\n".join(lines)
 
 
+def _portable(leaf: Tensor) -> Tensor | tuple[Tensor]:
+    """Wraps a 64-bit leaf for a pickle, from which JAX would narrow it."""
+    return (np.asarray(leaf),) if isinstance(leaf, jax.Array) and is_wide(leaf.dtype) else leaf
+
+
+def _unpickled(program: Program, *groups: Mapping[str, Tensor | tuple[Tensor]]) -> Model:
+    leaves = ({name: whole(x[0]) if isinstance(x, tuple) else x for name, x in own.items()} for own in groups)
+    return Model(program, *leaves)
+
+
 def _checked_weight(role: str, name: str, given: object, type_: core.TensorType) -> Tensor:
-    """A NumPy array is copied, since its owner could change it."""
+    """Checks a new value of a weight. A NumPy array is copied, since its owner could change it."""
     array = given if isinstance(given, jax.Array) else read_only(np.array(given))
     if type_.dtype in dtypes.STANDARD_FLOATS:
         kind, fits = "floats", dtypes.is_float(array.dtype)
     else:  # such as the codes of a quantized weight, which no conversion would keep
-        kind, fits = str(held := runtime_dtype(type_.dtype)), array.dtype in (held, type_.dtype)
+        kind, fits = str(held := edge_dtype(type_.dtype)), array.dtype in (held, type_.dtype)
     if array.shape != type_.shape or not fits:
         raise InputError(
             f'{role} "{name}" must be {kind} of shape {list(type_.shape)}, '
             f"not {array.dtype}{list(array.shape)}"
         )
-    return array if kind == "floats" else converted(name, array, type_.dtype, Context())
+    if kind == "floats":
+        return whole(array) if array.dtype == type_.dtype else array
+    return at_edge(name, converted(name, array, type_.dtype, Context()))

@@ -51,4 +51,4 @@ def program(function, *args):
 
 def stages(model):
     """How many different programs the model has been given so far."""
-    return len(model._program.plans.graphs)
+    return len(model._program.store.graphs)

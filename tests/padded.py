@@ -1,13 +1,12 @@
 """Ways to run a model on bounded sizes."""
 
-from dataclasses import replace
-from itertools import count
-
 import numpy as np
 
 import onnx2jax
-from onnx2jax.runtime.bounded import direct
-from onnx2jax.runtime.inputs import KEY, key_data
+from onnx2jax import core
+from onnx2jax.runtime.bounded.program import expand_bounded
+from onnx2jax.runtime.bounded.staged import StagedModel
+from onnx2jax.runtime.keys import Slots
 from tests.models import assert_close, onnxruntime
 
 
@@ -37,23 +36,28 @@ def cropped(y):
 
 
 def in_buckets(model, inputs, rng_key=None):
-    """A direct call, as if each free axis had been seen to vary on its own. If that gives None, also why."""
-    program, calls, offsets = model._program, direct.Direct(), count(1)
-    arguments = program.checked(inputs)
-    arguments.arrays[KEY] = key_data(rng_key)
-    free = {spec.name: free_axes(spec) for spec in model.inputs}
-    earlier = [
-        (name, replace(x, shape=tuple(n + next(offsets) * (i in free[name]) for i, n in enumerate(x.shape))))
+    """A direct call in buckets, with a symbol for each free axis. If that gives None, also why."""
+    program, sizes = model._program, {}
+    arguments, free = program.checked(inputs), {spec.name: free_axes(spec) for spec in model.inputs}
+
+    def size(name, axis, n):
+        if axis not in free.get(name, ()) or n < 2:
+            return n
+        sizes[symbol := f"{name}_dim{axis}"] = n
+        return core.symbol(symbol, low=2)
+
+    forms = tuple(
+        (name, core.TensorType(x.dtype, tuple(size(name, i, n) for i, n in enumerate(x.shape))))
+        if isinstance(x, core.TensorType)
+        else (name, x)
         for name, x in arguments.forms.items()
-        if hasattr(x, "shape") and name in free
-    ]
-    calls._axes.symbolic((tuple(earlier), False))
-    calls._exact = direct.EXACT_FIRST
-    outputs = calls.call(program, model._weights, arguments, True, has_plan=False)
-    ((pattern, _),) = calls._patterns._entries.values()
-    if pattern.is_exact and calls.obstacle is None:  # there was nothing to pad
-        outputs = list(model.run(inputs, rng_key=rng_key).values())
-    return outputs, calls.obstacle
+    )
+    try:
+        staged = StagedModel(expand_bounded(program, forms, dict(sizes)), dict(sizes))
+        slots = Slots(arguments.arrays, rng_key)
+        return staged.run(program, model._weights, slots, sizes) if staged.serves(sizes) else None, None
+    except onnx2jax.Error as error:
+        return None, str(error)
 
 
 def check_padded(model, inputs, bounds, tolerance=1e-5):

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import jax
 
-from onnx2jax.runtime import call, executable, freeze, targets
+from onnx2jax.runtime import call, executable, freeze
 
 
 @contextmanager
@@ -15,7 +15,7 @@ def pretending(platform):
     assert platform in ("gpu", "tpu")
     with ExitStack() as stack:
         for module in (call, executable, freeze):
-            stack.enter_context(patch.object(module, "target_of", lambda arrays: targets.TARGETS[platform]))
+            stack.enter_context(patch.object(module, "target_of", lambda arrays: executable.TARGETS[platform]))
         yield
 
 

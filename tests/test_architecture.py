@@ -23,8 +23,14 @@ MAY_IMPORT = {
     "surgery": {"core", "reader", "ops", "expand", "runtime", "jax", "onnx", "google"},
     "generation": {"core", "reader", "expand", "padding", "lowering", "runtime", "model", "jax"},
 }
-# `jax.extend` and `jax.interpreters` are allowed: they are JAX's documented way to define a primitive.
-UNSTABLE_JAX = re.compile(r"jaxlib\b|jax\.(experimental|lib|util)\b|jax(\.\w+)*\._(?!_)")
+UNSTABLE_JAX = re.compile(r"jaxlib\b|jax\.(experimental|extend|interpreters|lib|util)\b|jax(\.\w+)*\._(?!_)")
+# These parts are public, but JAX may change them, so only a few files use them.
+EXTENSIONS = {
+    "deferred.py": ("jax.extend.", "jax.interpreters."),
+    "division.py": ("jax.extend.core.", "jax.interpreters."),
+    "faults.py": ("jax.extend.core.", "jax.experimental.checkify"),
+    "inputs.py": ("jax.extend.core.get_opaque_trace_state",),
+}
 
 
 def sources(layer):
@@ -72,7 +78,7 @@ def test_only_the_public_api_of_jax_is_used():
         f"{path.name} uses {name}"
         for path in {*sources(""), *sources("lowering")}
         for name in dotted_names(ast.parse(path.read_bytes()))
-        if UNSTABLE_JAX.match(name)
+        if UNSTABLE_JAX.match(name) and not name.startswith(EXTENSIONS.get(path.name, ()))
     ] == []
 
 

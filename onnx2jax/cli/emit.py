@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
+import numpy as np
+
 from onnx2jax import numerics
 from onnx2jax.cli import samples, tracing
 from onnx2jax.core import Graph
@@ -10,8 +12,9 @@ from onnx2jax.core.text import plain
 from onnx2jax.model import Model
 from onnx2jax.rewrite import plain_form
 from onnx2jax.rewrite.rules import Note
-from onnx2jax.runtime.call import run_plan
-from onnx2jax.runtime.targets import target_of
+from onnx2jax.runtime.exact import ExactRun
+from onnx2jax.runtime.executable import target_of
+from onnx2jax.runtime.keys import Slots
 
 _MAX_NAMES = 3
 
@@ -23,13 +26,14 @@ def _steps(model: Model, sizes: Mapping[str, int], show_rewrites: bool) -> str:
     """
     program, target = model._program, target_of(())
     options, arguments = program.options, program.checked(samples.generate(model.inputs, sizes))
-    _, steps = run_plan(program, model._weights, arguments, None)
-    sections = []
+    run = ExactRun(program, model._weights, arguments, Slots(arguments.arrays, np.zeros(2, np.uint32)))
+    run.outputs()
+    steps, sections = run.steps, []
     for i, step in enumerate(steps, start=1):
         notes: dict[str, list[Note]] = {}
         graph: Graph = step.graph
         if not step.on_host:
-            graph = options.rewritten(graph, target, notes)
+            graph = options.rewritten(numerics.discharge_checks(graph)[0], target, notes)
         text = _report(notes) if show_rewrites else numerics.without_surrogates(graph).listing()
         sections.append(
             f"# stage {i} of {len(steps)}, on the {'host' if step.on_host else target.platform}\n{text}"

@@ -22,13 +22,13 @@ import numpy as np
 
 from onnx2jax.cli import arguments, console, padding, tracing
 from onnx2jax.cli.console import Report
+from onnx2jax.cli.implied_sizes import implied_sizes
 from onnx2jax.cli.overwriting import check_destinations
 from onnx2jax.cli.symbolic_sizes import symbolic_sizes
 from onnx2jax.cli.tensor_files import key_of, portable, write_arrays
 from onnx2jax.core import Error, ShapeError
 from onnx2jax.core.dtypes import Array
 from onnx2jax.model import Model, Params
-from onnx2jax.runtime.implied_sizes import implied_sizes
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,8 +10,8 @@ from onnx2jax.cli import samples
 from onnx2jax.core import Dim, InputError, TensorType, UnsupportedError
 from onnx2jax.model import Model
 from onnx2jax.padding import Bounds
-from onnx2jax.runtime.bounded.graphs import expand_bounded
 from onnx2jax.runtime.bounded.padded import Padded
+from onnx2jax.runtime.bounded.program import expand_bounded
 from onnx2jax.runtime.bounded.staged import StagedModel
 from onnx2jax.runtime.inputs import Form
 from onnx2jax.runtime.program import Program

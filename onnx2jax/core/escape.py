@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from onnx2jax.core.dtypes import STRING, Array
+from onnx2jax.core.elementwise import Elementwise
 from onnx2jax.core.graph import Graph, Node, Op, TensorType, Value, apply, apply_many
 
 
@@ -32,6 +33,14 @@ class Custom(Op):
 @dataclass(frozen=True)
 class Barrier(Op):
     """The identity, but XLA must store the tensor rather than recompute it inside each user."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+
+@dataclass(frozen=True)
+class Float32Output(Elementwise):
+    """The identity, whose result is held in 32 bits even where all other floats are widened to 64."""
 
     def infer(self, *operands: TensorType) -> TensorType:
         return operands[0]

@@ -46,7 +46,8 @@ class Resolver(Protocol):
 @dataclass(frozen=True)
 class Scope:
     resolver: Resolver
-    key: Value
+    key: Value  # the random key
+    seeded_key: Value | None = None  # the key for nodes that have a seed, if it is another
     stream: int = 0  # tells the current node's random numbers from other nodes'
     branch_start: int | None = None  # the serial from which values are inside a run-time branch
     claims: list[Value] | None = None  # what a compiled body has assumed, for its operator to check
@@ -174,8 +175,9 @@ def fold_in(key: Value, data: Value | int) -> Value:
 
 
 def random(
-    distribution: Literal["normal", "uniform"], shape: Sequence[Size], dtype: DType, seed: int = 0
+    distribution: Literal["normal", "uniform"], shape: Sequence[Size], dtype: DType, seed: int | None = None
 ) -> Value:
     """Numbers that are independent for each ONNX node, loop iteration and `seed`."""
     scope = current_scope()
-    return apply(Random(distribution, tuple(shape), dtype), fold_in(fold_in(scope.key, scope.stream), seed))
+    key = scope.key if seed is None or scope.seeded_key is None else scope.seeded_key
+    return apply(Random(distribution, tuple(shape), dtype), fold_in(fold_in(key, scope.stream), seed or 0))

@@ -48,10 +48,10 @@ class BoundedExpansion(SymbolicExpansion):
         self._failed_at = 0  # the position in its graph of the node that last raised a ShapeError
 
     @contextmanager
-    def guiding(self, key: Value) -> Iterator[None]:
+    def guiding(self, key: Value, seeded_key: Value) -> Iterator[None]:
         token = core.guide.set(self)
         try:
-            with core.within(core.Scope(self, key)):
+            with core.within(core.Scope(self, key, seeded_key)):
                 yield
         finally:
             core.guide.reset(token)

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from onnx2jax.core import InputError, TensorType, dtypes
+from onnx2jax.generation.calls import passed_type
 from onnx2jax.generation.conventions import Conventions
 from onnx2jax.reader import Declared
-from onnx2jax.runtime.inputs import Arguments, Tensor, is_traced
+from onnx2jax.runtime.inputs import Arguments, Tensor, at_edge, is_traced
 from onnx2jax.runtime.program import Program
 
 
 def token_type(program: Program, conventions: Conventions) -> TensorType:
-    """That of one token: an integer, or an embedding."""
+    """The type in which one token is passed: an integer, or an embedding."""
     x = program.accepted[conventions.tokens]
     shape = (None, None) if x.shape is None else x.shape
     sizes = tuple(size for size in shape[2:] if isinstance(size, int))
@@ -23,13 +24,13 @@ def token_type(program: Program, conventions: Conventions) -> TensorType:
             f'input "{x.name}" has shape {list(shape)}, but tokens are [batch, length], each open or 1, and '
             "then any fixed sizes. If the graph allows that, declare it with load(..., input_shapes=...)"
         )
-    return TensorType(x.dtype or dtypes.INT64, sizes)
+    return passed_type(TensorType(x.dtype or dtypes.INT64, sizes))
 
 
 def checked_tokens(
     program: Program, name: str, given: object, token: TensorType, axes: tuple[str, ...]
 ) -> Tensor:
-    """`axes` names those before the token's own."""
+    """Checks an array of tokens. `axes` names the axes that come before a token's own."""
     array = checked_array(program, Declared(name, dtype=token.dtype), given)
     if (
         array.shape[len(axes) :] != token.shape
@@ -71,5 +72,5 @@ def checked_array(program: Program, x: Declared, given: object) -> Tensor:
     arguments.add(x, given)
     if arguments.sizes:
         raise InputError(f'a decoder needs fixed shapes, but "{x.name}" has a symbolic size')
-    array = arguments.arrays[x.name, 0]
+    array = at_edge(x.name, arguments.arrays[x.name, 0])
     return array.copy() if isinstance(array, np.ndarray) else array  # JAX would read it later, in place

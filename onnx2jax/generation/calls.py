@@ -5,55 +5,57 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from onnx2jax import core
-from onnx2jax.core import Graph, InputError, Item, Shape, ShapeError, Size, TensorType, Value
+from onnx2jax.core import InputError, Item, Shape, ShapeError, Size, TensorType, Value
 from onnx2jax.expand import BoundedExpansion
 from onnx2jax.generation.conventions import Conventions
 from onnx2jax.generation.feeds import made_input
 from onnx2jax.generation.last_row import last_row
-from onnx2jax.padding import GuardedGraph
-from onnx2jax.runtime.bounded.graphs import guarded_graph
+from onnx2jax.lowering.types import edge_dtype
+from onnx2jax.runtime.bounded.program import BoundedModel, bounded_model, key_slots
 from onnx2jax.runtime.program import Program
 
 
 @dataclass(frozen=True)
-class Layout:
+class DecoderSetup:
     """All that a decoder's graphs depend on."""
 
     program: Program
     conventions: Conventions
-    max_length: int
-    token: TensorType  # of one: a scalar, or an embedding
+    max_length: int  # of the cache
+    token: TensorType  # of one, as it is passed: a scalar, or an embedding
     others: tuple[tuple[str, TensorType], ...]  # for one row, with a symbol for each axis that is padded
     bounds: tuple[tuple[str, int], ...]  # of those symbols
     x64: bool
 
 
 class Call(NamedTuple):
-    """From the key, the tokens, the others and the states `read`, to the logits and those `written`."""
+    """A graph from the keys, the tokens, the others and the states `read`, to the logits and those `written`."""
 
-    guarded: GuardedGraph
+    model: BoundedModel
     read: Mapping[str, Value]
     written: Mapping[str, Value]
 
 
 def expand_call(
-    layout: Layout,
+    setup: DecoderSetup,
     past: Size,
     new: Size,
     before: Mapping[str, TensorType],
     after: Mapping[str, TensorType] | None,
     hints: Mapping[str, int],
 ) -> Call:
-    """With no past, the states begin as zeros or as the file says. They must end as in `after`."""
-    program, conventions = layout.program, layout.conventions
-    expansion, key = BoundedExpansion(program.operators, hints), core.parameter(core.KEY)
-    tokens = core.parameter(TensorType(layout.token.dtype, (1, new, *layout.token.shape)))
-    items, others = program.items_for(layout.others)
-    read = {} if past == 0 else {name: core.parameter(x, name) for name, x in before.items()}
-    items = {name: core.full(x.shape, 0, x.dtype) for name, x in before.items()} | items | read
-    with expansion.guiding(key):
+    """Expands the file for `new` tokens. With no `past` its states begin as zeros. They must end as `after`."""
+    program, conventions = setup.program, setup.conventions
+    expansion, keys, options = BoundedExpansion(program.operators, hints), key_slots(), program.options
+    tokens = core.parameter(TensorType(setup.token.dtype, (1, new, *setup.token.shape)))
+    items, others = program.items_for(setup.others)
+    read = {} if past == 0 else {name: core.parameter(passed_type(x), name) for name, x in before.items()}
+    past_states = {name: core.convert(x, before[name].dtype) for name, x in read.items()}
+    items = {name: core.full(x.shape, 0, x.dtype) for name, x in before.items()} | items | past_states
+    with expansion.guiding(*keys):
+        fed = core.convert(tokens, program.accepted[conventions.tokens].dtype or core.dtypes.INT64)
         # A file without a cache starts anew on each step, and its only state is the tokens so far.
-        fed = tokens if conventions.states else core.concat([*read.values(), tokens], 1)
+        fed = fed if conventions.states else core.concat([*past_states.values(), fed], 1)
         items[conventions.tokens], count = fed, fed.shape[1]
         for name, role in conventions.made:
             items[name] = made_input(program.accepted[name], role, past + new - count, count)
@@ -62,11 +64,20 @@ def expand_call(
         written = {
             name: y if after is None else _as_expected(name, y, after[name].shape)
             for name, y in (states or {conventions.tokens: fed}).items()
-            if name not in read or not _is_left_out(y, read[name])
+            if name not in read or not _is_left_out(y, past_states[name])
         }
-        logits = _last_logits(conventions.logits, program.options.rounded(results[conventions.logits]))
-    graph = Graph((key, tokens, *others, *read.values()), (logits, *written.values()))
-    return Call(guarded_graph(expansion, graph), read, written)
+        logits = _last_logits(
+            conventions.logits, options.output(conventions.logits, results[conventions.logits])
+        )
+        outputs = [logits, *map(options.at_edge, written, written.values())]
+    slots = keys | {tokens: (conventions.tokens, 0)} | others | {x: (name, 1) for name, x in read.items()}
+    return Call(bounded_model(program, expansion, slots, outputs), read, written)
+
+
+def passed_type(x: TensorType) -> TensorType:
+    """The type in which a caller holds a tensor. With x64 off, 64-bit integers have 32 bits."""
+    is_long = x.dtype in (core.dtypes.INT64, core.dtypes.UINT64)
+    return TensorType(edge_dtype(x.dtype), x.shape) if is_long else x
 
 
 def _tensor(name: str, item: Item) -> Value:

@@ -31,7 +31,7 @@ _NAMES: Mapping[Role, str] = {
 
 @dataclass(frozen=True)
 class Conventions:
-    """Each input is the tokens, a state, one that is `made` from the count of tokens, or the user's own."""
+    """What each input is: the tokens, a state, one that is `made` from the count of tokens, or the user's."""
 
     tokens: str
     made: tuple[tuple[str, Role], ...]
@@ -43,7 +43,7 @@ class Conventions:
 def detect(
     program: Program, roles: Mapping[str, str] | None, states: Mapping[str, str] | None, logits: str | None
 ) -> Conventions:
-    """The arguments are what the user says. The rest is told from names, types and the graph."""
+    """Finds a file's conventions from its names, types and graph, where the user has not given them."""
     inputs, outputs = program.accepted, [y.name for y in program.graph.outputs]
     named, pairs = _checked_roles(roles, inputs), dict(checked_dict("states", states))
     check_names("states= names an unknown input,", pairs, inputs)
@@ -81,7 +81,7 @@ def detect(
 
 
 def batch_axis(x: Declared, tokens: Declared) -> int | None:
-    """The axis with the name of the tokens' batch. Or else the first that is 1, or open if their batch is."""
+    """The batch axis of an input: the one named as the tokens' is, or else the first that could be it."""
     batch = tokens.shape[0] if tokens.shape else None
     if x.shape is None:
         return 0

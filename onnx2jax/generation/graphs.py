@@ -6,75 +6,87 @@ at a window, or not change. The step's graph takes states of those shapes, and c
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import cached_property, partial
+from functools import cached_property
+from typing import NamedTuple
 
 from onnx2jax import core
-from onnx2jax.core import Dim, DynamicShapeError, Graph, InputError, ShapeError, Size, TensorType, Undecided
-from onnx2jax.generation.calls import Call, Layout, expand_call
+from onnx2jax.core import Dim, DynamicShapeError, InputError, ShapeError, Size, TensorType, Undecided
+from onnx2jax.generation.cache import DecoderCache
+from onnx2jax.generation.calls import Call, DecoderSetup, expand_call
 from onnx2jax.generation.conventions import batch_axis
-from onnx2jax.padding import Bounds, fitted, pad_graph
-from onnx2jax.runtime.bounded.gradients import PaddedGraphs
+from onnx2jax.padding import Bounds
+from onnx2jax.runtime.bounded.program import BoundedProgram
+from onnx2jax.runtime.inputs import Slot, Tensor
 
 _COUNT = "tokens"  # a prompt's length, or how many tokens came before a step
 _TYPICAL_COUNT = 16
 
 
+class RowProgram(NamedTuple):
+    """The bounded program of a prompt or a step, and the call that it was made from."""
+
+    bounded: BoundedProgram
+    call: Call
+
+    def inputs(
+        self, keys: Mapping[Slot, Tensor], tokens: Tensor, row: DecoderCache
+    ) -> tuple[list[Tensor], list[Tensor]]:
+        """The program's tensors and sizes, from one row of a cache."""
+        arrays: dict[Slot, Tensor] = {(name, 0): x for name, x in row.others.items()}
+        arrays |= {**keys, **{(name, 1): x for name, x in row.states.items()}}
+        pairs = zip(self.call.model.slots.values(), self.bounded.graph.inputs, strict=False)
+        tensors = [arrays.get(slot, tokens).reshape(core.static(stored.shape)) for slot, stored in pairs]
+        return tensors, [row.lengths, *(row.sizes[name] for name in self.bounded.symbols[1:])]
+
+
 class DecoderGraphs:
-    """A graph also takes a vector, of the count of tokens and the others' sizes, and also gives `valid`."""
+    """Makes a decoder's bounded programs on first use. Their first size is the count of tokens."""
 
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
-        self._count = core.symbol(_COUNT, 1, layout.max_length)
-        self._hints = {**dict(layout.bounds), _COUNT: min(_TYPICAL_COUNT, layout.max_length - 1)}
-        self._tokens = layout.program.accepted[layout.conventions.tokens]
-        self._prompts: dict[int, PaddedGraphs] = {}
-        self.takes_prompts = (
-            self._tokens.shape is None or self._tokens.shape[1] != 1
-        )  # or one token at a time
+    def __init__(self, setup: DecoderSetup) -> None:
+        self.setup, self.token = setup, setup.token
+        self._count = core.symbol(_COUNT, 1, setup.max_length)
+        self._hints = {**dict(setup.bounds), _COUNT: min(_TYPICAL_COUNT, setup.max_length - 1)}
+        self._tokens = setup.program.accepted[setup.conventions.tokens]
+        self._prompts: dict[int, RowProgram] = {}
+        # Otherwise the file takes one token at a time.
+        self.takes_prompts = self._tokens.shape is None or self._tokens.shape[1] != 1
 
-    def prompt(self, bound: int) -> PaddedGraphs:
-        call = self._one_token if bound == 1 else self._first[1]
-        return self._prompts.setdefault(bound, PaddedGraphs(partial(self._padded, call, bound)))
+    def prompt(self, bound: int) -> RowProgram:
+        if bound not in self._prompts:
+            self._prompts.setdefault(
+                bound, self._bounded(self._one_token if bound == 1 else self._first[1], bound)
+            )
+        return self._prompts[bound]
 
     @cached_property
-    def step(self) -> PaddedGraphs:
-        return PaddedGraphs(partial(self._padded, self._step, self.layout.max_length - 1))
-
-    @property
-    def changing(self) -> tuple[str, ...]:
-        """The states that a step gives. The rest, such as an encoder's keys, stay as the prompt left them."""
-        return tuple(self._step.written)
+    def step(self) -> RowProgram:
+        """A step's program. States that it does not write, such as an encoder's keys, stay as they are."""
+        past = core.symbol(_COUNT, 1, self.setup.max_length - 1)
+        with _explained():
+            call = expand_call(self.setup, past, 1, self._after(past), self._after(past + 1), self._hints)
+        return self._bounded(call, self.setup.max_length - 1)
 
     @cached_property
     def buffers(self) -> dict[str, tuple[int, ...]]:
         """The shape at which each state is stored."""
-        bounds = Bounds({**dict(self.layout.bounds), _COUNT: self.layout.max_length}, {})
+        bounds = Bounds({**dict(self.setup.bounds), _COUNT: self.setup.max_length}, {})
         return {name: bounds.stored(x.shape) for name, x in self._states.items()}
 
-    def _padded(self, call: Call, bound: int, for_gradients: bool) -> Graph:
-        guarded, given = call.guarded, {_COUNT: bound, **dict(self.layout.bounds)}
-        bounds = Bounds(guarded.named_bounds(self.layout.program.options.bounds) | given, guarded.definitions)
+    def _bounded(self, call: Call, bound: int) -> RowProgram:
+        guarded, given = call.model.guarded, {_COUNT: bound, **dict(self.setup.bounds)}
+        bounds = Bounds(guarded.named_bounds(self.setup.program.options.bounds) | given, guarded.definitions)
+        states = (*call.read.items(), *zip(call.written, guarded.graph.outputs[1:], strict=True))
+        buffers = {x: self.buffers[name] for name, x in states}
+        bounded = BoundedProgram(guarded.graph, list(given), guarded.conditions, bounds, buffers=buffers)
         with _explained():
-            graph = pad_graph(
-                guarded.graph, list(given), guarded.conditions, bounds,
-                for_gradients=for_gradients, zero_outputs=True, has_float64=self.layout.x64,
-                buffers={x: self.buffers[name] for name, x in call.read.items()},
-            )  # fmt: skip
-        logits, *states, valid = graph.outputs
-        stored = map(fitted, states, map(self.buffers.__getitem__, call.written))
-        return Graph(graph.inputs, (logits, *stored, valid))
+            _ = bounded.graph
+        return RowProgram(bounded, call)
 
     @cached_property
     def _one_token(self) -> Call:
-        """Apart from longer prompts, since a file may treat a size of 1 in its own way."""
+        """The call on a prompt of one token, which a file may treat in its own way."""
         with _explained():
-            return expand_call(self.layout, 0, 1, self._first[0], self._after(1), self._hints)
-
-    @cached_property
-    def _step(self) -> Call:
-        past = core.symbol(_COUNT, 1, self.layout.max_length - 1)
-        with _explained():
-            return expand_call(self.layout, past, 1, self._after(past), self._after(past + 1), self._hints)
+            return expand_call(self.setup, 0, 1, self._first[0], self._after(1), self._hints)
 
     @cached_property
     def _first(self) -> tuple[Mapping[str, TensorType], Call]:
@@ -87,13 +99,13 @@ class DecoderGraphs:
 
         def attempt() -> tuple[Mapping[str, TensorType], Call]:
             first, new = _substituted(states, least), self._count if self.takes_prompts else 1
-            return first, expand_call(self.layout, 0, new, first, None, self._hints)
+            return first, expand_call(self.setup, 0, new, first, None, self._hints)
 
         with _explained():
             try:
                 return attempt()
             except ShapeError:
-                guards = expand_call(self.layout, 0, 1, states, None, self._hints | least).guarded.guards
+                guards = expand_call(self.setup, 0, 1, states, None, self._hints | least).model.guarded.guards
             for margin in guards:
                 for name in margin.symbols & least.keys():
                     if isinstance(size := core.symbol(name) - margin, int):
@@ -101,9 +113,9 @@ class DecoderGraphs:
             return attempt()
 
     def _open_states(self) -> tuple[dict[str, TensorType], dict[str, int]]:
-        """With a symbol for each size that the file leaves open, and for each symbol 0, or 1 for a batch."""
+        """The states with a symbol for each open size, and each symbol's least value: 0, or 1 for a batch."""
         states, least = {}, {}
-        for x in (self.layout.program.accepted[name] for name, _ in self.layout.conventions.states):
+        for x in (self.setup.program.accepted[name] for name, _ in self.setup.conventions.states):
             if x.shape is None or x.dtype is None:
                 raise InputError(
                     f'input "{x.name}" is a part of the cache, but has no shape. '
@@ -119,7 +131,7 @@ class DecoderGraphs:
 
     @cached_property
     def _states(self) -> dict[str, TensorType]:
-        """Their types after a count of tokens. Where a prompt's graph does not tell, a size is that count."""
+        """The states' types after a count of tokens. Where a prompt's graph does not tell, a size is the count."""
         first, call = self._first
 
         def size(before: Size, after: Size) -> Size:
@@ -136,7 +148,7 @@ class DecoderGraphs:
         return {name: type_of(name, y) for name, y in call.written.items()}
 
     def _after(self, count: Size) -> dict[str, TensorType]:
-        others = {name: core.symbol(name, 1) for name, _ in self.layout.bounds}
+        others = {name: core.symbol(name, 1) for name, _ in self.setup.bounds}
         return _substituted(self._states, {**others, _COUNT: count})
 
 

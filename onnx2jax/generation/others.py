@@ -1,6 +1,6 @@
 """The inputs that the user gives once, and that every step gets again, such as an encoder's states."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import jax.numpy as jnp
@@ -9,20 +9,25 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import InputError, TensorType
 from onnx2jax.generation.arguments import checked_array
-from onnx2jax.generation.buckets import bucket, is_first_size
+from onnx2jax.generation.calls import passed_type
 from onnx2jax.generation.conventions import Conventions, batch_axis
 from onnx2jax.reader import Declared
 from onnx2jax.runtime.bounded.resizing import refitted
 from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.program import Program, check_names
 
-_GRAIN = 16
-
 
 def stacked_others(
-    program: Program, conventions: Conventions, given: Mapping[str, object], batch: int
+    program: Program,
+    conventions: Conventions,
+    given: Mapping[str, object],
+    batch: int,
+    bound_of: Callable[[str, int], int | None],
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Each as a stack of what the model takes for one row, and the real size of each axis that is padded."""
+    """Stacks each input as the model takes it for one row, and gives the real size of each padded axis.
+
+    `bound_of` gives the bound for an axis's name and size, or None to leave it as it is.
+    """
     _check_names(program, conventions, given)
     tokens = program.accepted[conventions.tokens]
     stacks = {name: _stacked(program, program.accepted[name], x, tokens, batch) for name, x in given.items()}
@@ -30,30 +35,28 @@ def stacked_others(
     for name, stack in stacks.items():
         for symbol, size in zip(_symbols(program.accepted[name]), stack.shape[1:], strict=False):
             seen.setdefault(symbol, set()).add(size)
-    real = {
-        symbol: size
-        for symbol, (size, *unlike) in seen.items()
-        if symbol and size > 1 and not unlike and program.options.buckets
-        if not any(map(is_traced, stacks.values())) and not is_first_size(program, symbol, size)
+    real = {symbol: size for symbol, (size, *unlike) in seen.items() if symbol and size > 1 and not unlike}
+    is_concrete = not any(map(is_traced, stacks.values()))
+    bounds = {
+        symbol: bound for symbol, size in real.items() if is_concrete and (bound := bound_of(symbol, size))
     }
-    bounds = {symbol: bucket(program, symbol, size, _GRAIN) for symbol, size in real.items()}
-    for name, stack in stacks.items() if real else ():
+    for name, stack in stacks.items() if bounds else ():
         row = map(bounds.get, _symbols(program.accepted[name]), stack.shape[1:])
         stacks[name] = refitted(stack, (batch, *row)) if program.accepted[name].shape else stack
-    return stacks, {symbol: np.full(batch, size, np.int32) for symbol, size in real.items()}
+    return stacks, {symbol: np.full(batch, real[symbol], np.int32) for symbol in bounds}
 
 
 def row_types(
     program: Program, stacks: Mapping[str, Tensor], sizes: Mapping[str, Tensor]
 ) -> tuple[tuple[tuple[str, TensorType], ...], tuple[tuple[str, int], ...]]:
-    """From what `stacked_others` gives: the type of each for one row, and the bounds of their symbols."""
+    """The type of each stacked input for one row, and the bounds of their symbols."""
     types, bounds = {}, {}
     for name, stack in sorted(stacks.items()):
         x, shape = program.accepted[name], list[core.Size](stack.shape[1:])
         for axis, symbol in enumerate(_symbols(x)):
             if symbol in sizes:
                 bounds[symbol], shape[axis] = stack.shape[axis + 1], core.symbol(symbol, 1)
-        types[name] = TensorType(x.dtype or stack.dtype, tuple(shape))
+        types[name] = passed_type(TensorType(x.dtype or stack.dtype, tuple(shape)))
     return tuple(types.items()), tuple(sorted(bounds.items()))
 
 
@@ -82,7 +85,7 @@ def _check_names(program: Program, conventions: Conventions, given: Mapping[str,
 
 
 def _stacked(program: Program, x: Declared, given: object, tokens: Declared, batch: int) -> Tensor:
-    """One without a batch axis, or with one of size 1, serves all rows."""
+    """Gives an input an entry for each row. One with no batch axis, or with one of size 1, serves all."""
     axis = batch_axis(x, tokens)
     if x.shape is not None and axis is not None:
         x = replace(x, shape=(*x.shape[:axis], None, *x.shape[axis + 1 :]))

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from onnx2jax.core import DynamicShapeError, InputError
 from onnx2jax.core.dtypes import Array
-from onnx2jax.lowering.sources import KEY_IMPLEMENTATION
-from onnx2jax.runtime.inputs import Tensor, is_traced, key_data
+from onnx2jax.runtime.inputs import Tensor, is_traced
+from onnx2jax.runtime.keys import checked_key, key_data
 
 NO_TOKEN = -1  # what logits with a NaN give, as those of a row that is not valid do
 
@@ -19,7 +19,7 @@ NO_TOKEN = -1  # what logits with a NaN give, as those of a row that is not vali
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Sampler:
-    """Greedy without a key. The numbers are leaves, so that other values need no new compilation."""
+    """How tokens are chosen: greedily if there is no key. Other numbers need no new compilation."""
 
     key: Tensor | None = None
     temperature: Tensor | None = None
@@ -27,7 +27,7 @@ class Sampler:
     top_k: int | None = field(default=None, metadata={"static": True})
 
     def choose(self, logits: jax.Array, step: ArrayLike) -> jax.Array:
-        """From [batch, vocabulary]. The temperature applies first, then `top_k`, then `top_p`."""
+        """Picks a token for each row of logits. The temperature applies first, then `top_k`, then `top_p`."""
         logits = logits.astype(jnp.promote_types(logits.dtype, np.float32))
         best = jnp.where(jnp.isnan(logits).any(-1), NO_TOKEN, jnp.argmax(logits, -1)).astype(np.int32)
         if self.key is None or self.temperature is None:
@@ -38,15 +38,13 @@ class Sampler:
         logits = (logits - logits.max(-1, keepdims=True)) / self.temperature
         if self.top_p is not None:
             logits = jnp.where(_nucleus(jax.nn.softmax(logits), self.top_p), logits, -np.inf)
-        key = jax.random.fold_in(
-            jax.random.wrap_key_data(jnp.asarray(self.key), impl=KEY_IMPLEMENTATION), step
-        )
+        key = jax.random.fold_in(checked_key(self.key), step)
         drawn = jnp.take_along_axis(tokens, jax.random.categorical(key, logits)[:, None], -1)[:, 0]
         return jnp.where((self.temperature > 0) & (best != NO_TOKEN), drawn, best)
 
 
 def _nucleus(probabilities: jax.Array, mass: Tensor) -> jax.Array:
-    """Which are among the fewest, likeliest tokens that have this much probability. Equal ones go together.
+    """Marks the fewest, likeliest tokens that have this much probability. Equal ones go together.
 
     Positive floats are ordered as their bits are, so the least of them is found a bit at a time, which
     spares a sort of the whole vocabulary.
@@ -63,11 +61,11 @@ def _nucleus(probabilities: jax.Array, mass: Tensor) -> jax.Array:
 
 
 def check_tokens(tokens: Array, lengths: Array) -> None:
-    """`tokens` is [batch, steps], and follows prompts of these lengths."""
+    """Raises if a row of `tokens`, which follow prompts of these lengths, had invalid logits."""
     for row, step in np.argwhere(tokens == NO_TOKEN)[:1]:
         raise DynamicShapeError(
             f"row {row} has no valid logits after {lengths[row] + step} tokens. The model may not take "
-            "so many, or a token may be outside its vocabulary. Call the model directly to see any error"
+            "so many. Call it directly to see any error"
         )
 
 

@@ -56,7 +56,6 @@ class Padder:
 
     bounds: Bounds
     for_gradients: bool
-    has_float64: bool  # at run time
     values: ChainMap[Value, Value]  # the stored tensor for each symbolic one
     memo: ChainMap[Hashable, Value] = field(default_factory=ChainMap)  # sizes, masks and filled tensors
     active: Value | None = None  # False in the steps of a loop that lie in its padding
@@ -109,10 +108,6 @@ class Padder:
 
     def _apply(self, node: Node, parts: Sequence[Part]) -> Results:
         op, operands = node.op, [x.data for x in parts]
-        # On exact sizes this node would have been folded. What follows may round it, so every bit counts.
-        is_of_sizes = not node.varies and any(x.node.varies for x in operands)
-        if is_of_sizes and operands[0].dtype == dtypes.FLOAT64 and not self.has_float64 and _rounds(node):
-            raise Undecided("it rounds a float64 that is computed from sizes, which needs jax_enable_x64")
         if symbols_in(node) or core.holds_check(node) or (op.bodies and not isinstance(op, core.Composite)):
             return rule(op, self, node, *parts)
         return core.apply_many(op, *operands) if operands else node.outputs
@@ -211,12 +206,6 @@ _ON_VALUES: Mapping[str, Callable[[Value, Value], Value]] = {
 }
 
 
-def _rounds(node: Node) -> bool:
-    if isinstance(node.op, core.Unary):
-        return node.op.name in ("floor", "ceil", "round")
-    return isinstance(node.op, core.Convert) and dtypes.is_integer(node.op.dtype)
-
-
 def _own_operands(node: Node) -> Sequence[Value]:
     """Without the outer values that a body uses, which it looks up by itself."""
     match node.op:
@@ -237,12 +226,12 @@ def pad_graph(
     *,
     for_gradients: bool = False,
     zero_outputs: bool = False,
-    has_float64: bool = False,
     buffers: Mapping[Value, Shape] | None = None,
 ) -> Graph:
     """The static graph. It has one more input, the real values of `symbols`, and one more output.
 
-    That output says whether the result is valid, for which all the boolean scalars in `claims` must hold.
+    That output says whether the result is valid, for which those values must be within their bounds, and all
+    the boolean scalars in `claims` must hold.
 
     An input among the `buffers` is stored at that shape, which may leave room beyond its bound, and has zeros
     in its padding. A Concat appends to it in place.
@@ -251,10 +240,12 @@ def pad_graph(
     inputs = [
         core.parameter(TensorType(x.dtype, buffers.get(x, bounds.stored(x.shape)))) for x in graph.inputs
     ]
-    sizes, checks = core.parameter(TensorType(INT64, (len(symbols),))), list[Value]()
+    sizes, checks = core.parameter(TensorType(dtypes.INT32, (len(symbols),))), list[Value]()
     stored = {x: fitted(y, bounds.stored(x.shape)) for x, y in zip(graph.inputs, inputs, strict=True)}
-    p = Padder(bounds, for_gradients, has_float64, ChainMap(stored), checks=checks)
-    p.memo.update((name, core.clip(sizes[i], 0, bounds.of(name))) for i, name in enumerate(symbols))
+    p = Padder(bounds, for_gradients, ChainMap(stored), checks=checks)
+    for i, name in enumerate(symbols):
+        p.memo[name] = core.convert(clipped := core.clip(sizes[i], 0, bounds.of(name)), INT64)
+        checks.append(core.equal(clipped, sizes[i]))
     if for_gradients:
         p.values.update({x: p.cleaned(p.part(x)).data for x in graph.inputs})
     for x, buffer in zip(graph.inputs, inputs, strict=True):

@@ -1,4 +1,4 @@
-"""One call of a model: it checks the arguments, finds the plan for their signature, and runs its steps."""
+"""One call of a model: check the arguments, choose a plan for their signature, and run it."""
 
 import weakref
 from collections.abc import Hashable, Mapping, Sequence
@@ -6,21 +6,19 @@ from collections.abc import Hashable, Mapping, Sequence
 import jax
 import numpy as np
 
-from onnx2jax.core import ShapeError, TensorType, Undecided
-from onnx2jax.runtime.bounded.direct import direct_calls
-from onnx2jax.runtime.edits import Chains, edited
-from onnx2jax.runtime.executable import executable_for, execute
-from onnx2jax.runtime.host import run_on_host
-from onnx2jax.runtime.inputs import KEY, Arguments, Tensor, converted, is_traced, key_data, protected
-from onnx2jax.runtime.plan import Edit, Ending, Position, Step
-from onnx2jax.runtime.planner import Planner
+from onnx2jax.core import TensorType
+from onnx2jax.lowering.types import whole
+from onnx2jax.runtime.bounded.direct import DirectCalls
+from onnx2jax.runtime.edits import Chains
+from onnx2jax.runtime.exact import ExactRun
+from onnx2jax.runtime.executable import executable_for, target_of
+from onnx2jax.runtime.inputs import Tensor, converted, in_trace, is_traced, moving_freely, protected
+from onnx2jax.runtime.keys import Slots
 from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.targets import target_of
 from onnx2jax.runtime.weights import Shortcut, Weights
 
 MANY_SHAPES = 16
 _MAX_SHORTCUTS = 64
-_Tracer = jax.core.Tracer
 
 
 def call(
@@ -31,152 +29,112 @@ def call(
     key: object,
     edits: Chains | None = None,
 ) -> Sequence[object]:
-    """The outputs. A call like an earlier one that was a single program skips the checks and the plan."""
+    """The outputs. A call like an earlier one that was a single program goes straight to that program."""
     given = (*args, *kwargs.values()) if kwargs else args
     kinds = _kinds(program, given, kwargs) if key is None and not edits else None
     if (shortcut := weights.shortcuts.get(kinds)) and (outputs := shortcut(*given)):
         return outputs
-    inputs = program.named(args, kwargs)
+    return _call(program, weights, program.named(args, kwargs), key, edits, kinds)
+
+
+@moving_freely
+def _call(
+    program: Program,
+    weights: Weights,
+    inputs: Mapping[str, object],
+    key: object,
+    edits: Chains | None,
+    kinds: Hashable,
+) -> Sequence[object]:
     arguments = program.checked(inputs)
-    outputs, steps = run_plan(program, weights, arguments, key, edits, may_pad=program.options.buckets)
-    if kinds is not None and (shortcut := _shortcut(program, weights, inputs, arguments, steps, outputs)):
+    slots = Slots(arguments.arrays, key)
+    # An edit may bring in a tracer, and its function must see true shapes.
+    is_direct, must_wait = not (edits or weights.is_traced or any(map(is_traced, slots.values()))), False
+    for slot, array in slots.items():
+        slots[slot], is_lent = protected(array, is_direct)
+        must_wait |= is_lent
+
+    calls = program.store.planned(DirectCalls, DirectCalls) if is_direct and program.options.buckets else None
+    if calls and (padded := calls.run_in_buckets(program, weights, arguments.signature, slots)) is not None:
+        return padded
+
+    run = ExactRun(program, weights, arguments, slots, edits)
+    outputs = run.outputs()
+    if run.has_planned:
+        if calls:
+            calls.note_planning(arguments.signature)
+        if next(program.expansions) == MANY_SHAPES:
+            _warn_of_shapes(
+                program, "an edit needs true shapes" if edits else calls and calls.obstacle, is_direct
+            )
+    if must_wait:
+        jax.block_until_ready(list(slots.values()))
+    if kinds is not None and (shortcut := _shortcut(run, inputs, outputs)):
         if len(weights.shortcuts) >= _MAX_SHORTCUTS:
             weights.shortcuts.clear()
         weights.shortcuts[kinds] = shortcut
     return outputs
 
 
-def run_plan(
-    program: Program,
-    weights: Weights,
-    arguments: Arguments,
-    key: object,
-    edits: Chains | None = None,
-    *,
-    may_pad: bool = False,
-) -> tuple[Sequence[object], list[Step]]:
-    """The outputs, and the steps that led to them. A call that ran in buckets has no steps."""
-    program.warn_of_float64()
-    arrays = arguments.arrays
-    arrays[KEY] = key_data(key)
-    # An edit may bring in a tracer, and its function must see true shapes.
-    can_wait, must_wait = not (edits or weights.is_traced or any(map(is_traced, arrays.values()))), False
-    for slot, array in arrays.items():
-        arrays[slot], is_lent = protected(array, can_wait)
-        must_wait |= is_lent
-    steps: list[Step] = []
-    trail: list[Position] = [arguments.signature]
-
-    def run(step: Step | Edit) -> None:
-        if isinstance(step, Edit):
-            assert edits is not None
-            arrays[step.output] = result = edited(step, edits, arrays[step.input], program.options.context)
-            trail.append((step, arguments.type_of(result, step.type.dtype)))
-            return
-        if KEY in step.inputs and key is None:
-            program.warn_of_noise()
-        arrays.update(step.constants)
-        inputs = [arrays[slot] for slot in step.inputs]
-        if step.on_host:
-            results: Sequence[Tensor] = run_on_host(step.graph, inputs, bool(arguments.sizes))
-        else:
-            results = execute(program, step.graph, weights, inputs, arguments.sizes)
-        arrays.update(zip(step.outputs, results, strict=True))
-        steps.append(step)
-        trail.append((step, step.outcome(results)))
-
-    def walk() -> Ending | None:
-        while isinstance(following := program.plans.following.get(trail[-1]), Step | Edit):
-            run(following)
-        return following
-
-    direct = direct_calls(program) if may_pad and can_wait else None
-    skips = direct is not None and direct.skips_plan(arguments.signature)
-    ending = None if skips else walk()
-    if ending is None and direct is not None:
-        padded = direct.call(program, weights, arguments, key is not None, has_plan=skips or bool(steps))
-        if padded is not None:
-            return padded, []
-        ending = walk()
-    if ending is None:
-        if next(program.expansions) == MANY_SHAPES:
-            obstacle = "an edit needs true shapes" if edits else None if direct is None else direct.obstacle
-            _warn_of_shapes(program, obstacle, not can_wait)
-        try:
-            ending = Planner(program, arguments, trail, run).plan()
-        except Undecided as error:
-            advice = "This cannot be exported with symbolic sizes: fix that axis, or give it a constraint"
-            raise ShapeError(f"{error}. {advice}") from None
-    outputs = [assemble(arrays) for assemble in ending]
-    if must_wait:
-        jax.block_until_ready(list(arrays.values()))
-    return outputs, steps
-
-
-def _warn_of_shapes(program: Program, obstacle: str | None, is_traced: bool) -> None:
+def _warn_of_shapes(program: Program, obstacle: str | None, is_direct: bool) -> None:
     cost = f"the model has been compiled for {MANY_SHAPES} different shapes, and each new one costs time"
     if obstacle is not None:
         program.warn_once(f"{cost}. It cannot be padded: {obstacle}")
-    elif is_traced:
+    elif not is_direct:
         program.warn_once(f"{cost}. With model.padded(...), one program serves all sizes up to a bound")
 
 
 def _kinds(program: Program, given: Sequence[object], kwargs: Mapping[str, object]) -> Hashable:
-    """All that the checks and the choice of target depend on, or None unless all are concrete arrays."""
-    parts: list[object] = [program.digest, jax.enable_x64.value, jax.default_device.value, *kwargs]
+    """All that a call's checks, plan and target depend on, or None if it can have no shortcut."""
+    if in_trace() or getattr(jax.config, "jax_transfer_guard_host_to_device", None) not in (None, "allow"):
+        return None
+    settings = jax.enable_x64.value, jax.default_device.value, jax.default_matmul_precision.value
+    parts: list[object] = [program.digest, *settings, *kwargs]
     for x in given:
         if type(x) is np.ndarray:
             parts += x.shape, x.dtype
-        elif not isinstance(x, _Tracer) and isinstance(x, jax.Array):
+        elif isinstance(x, jax.Array):
             parts += x.aval, x.sharding
         else:
             return None
     return tuple(parts)
 
 
-def _shortcut(
-    program: Program,
-    weights: Weights,
-    inputs: Mapping[str, object],
-    arguments: Arguments,
-    steps: Sequence[Step],
-    outputs: Sequence[object],
-) -> Shortcut | None:
-    """Repeats a call that is one run of one executable. It gives no outputs where it cannot."""
-    types = {name: form.dtype for name, form in arguments.forms.items() if isinstance(form, TensorType)}
-    if len(steps) != 1 or types.keys() != inputs.keys() or weights.is_traced:
+def _shortcut(run: ExactRun, inputs: Mapping[str, object], outputs: Sequence[object]) -> Shortcut | None:
+    """Repeats a call that was one run of one executable. It gives no outputs where it cannot."""
+    program, weights, slots = run.program, run.weights, run.slots
+    forms = {name: form for name, form in run.arguments.forms.items() if isinstance(form, TensorType)}
+    if len(run.steps) != 1 or forms.keys() != inputs.keys():
         return None
-    step, context = steps[0], program.options.context
-    results = [id(arguments.arrays[slot]) for slot in step.outputs]
-    if step.on_host or step.reads or KEY in step.inputs or results != list(map(id, outputs)):
+    step, context = run.steps[0], program.options.context
+    if step.on_host or step.reads or [id(slots[slot]) for slot in step.outputs] != list(map(id, outputs)):
         return None
-    executable = executable_for(
-        program, step.graph, (target_of((*inputs.values(), *weights.arrays.values())),)
-    )
-    prepared = tuple(weights.prepared(executable.preparation).values())
-    compiled = weakref.ref(executable.direct)  # only the cache keeps it alive
-    places = {(name, 0): (i, name) for i, name in enumerate(inputs)}
-    order = [(*places[slot], arguments.arrays[slot].dtype) for slot in step.inputs if isinstance(slot, tuple)]
+    places = {(name, 0): (i, name, program.accepted[name].dtype) for i, name in enumerate(inputs)}
+    order = [(*places[slot], slots[slot].dtype) for slot in step.inputs if isinstance(slot, tuple)]
+    if len(order) < len(step.inputs):  # it also takes a key
+        return None
+    executable = executable_for(program.store, program.options, step.graph)
+    variant = executable.variant(target_of((*(slots[slot] for slot in step.inputs), *weights.committed)))
+    prepared, count = tuple(weights.prepared(variant.preparation).values()), len(outputs)
+    compiled = weakref.ref(variant.direct)  # only the store keeps it alive
+    may_fail = bool(executable.checks) and executable.graph.outputs[-1].node.varies
 
     def repeat(*given: Tensor) -> Sequence[object]:
         arrays, must_wait = [], False
-        for i, name, dtype in order:
-            x = (
-                given[i]
-                if given[i].dtype == dtype == types[name]
-                else converted(name, given[i], types[name], context)
-            )
+        for i, name, declared, held in order:
+            x = given[i]
+            if declared is not None and not x.dtype == held == declared:
+                x = converted(name, x, declared, context)
+            if x.dtype != held:
+                return ()
             x, is_lent = protected(x, can_wait=True)
-            arrays.append(x)
+            arrays.append(whole(x) if held.itemsize >= 8 else x)
             must_wait |= is_lent
-        try:
-            results: Sequence[jax.Array] = direct(*prepared, *arrays) if (direct := compiled()) else ()
-        except ValueError:  # JAX refuses compiler options inside a trace. Any other fault recurs in the plan
+        results: Sequence[jax.Array] = direct(*prepared, *arrays) if (direct := compiled()) else ()
+        if results and may_fail and np.asarray(results[-1]):
             return ()
-        if not results or isinstance(results[0], _Tracer):  # a trace is on, and its target is unknown
-            return ()
-        if must_wait:
+        if results and must_wait:
             results[0].block_until_ready()
-        return results
+        return results[:count]
 
     return repeat

@@ -25,8 +25,8 @@ def edited(edit: Edit, chains: Chains, array: Tensor, context: Context) -> Tenso
 
 
 def _applied(edit: Edit, function: Callable[..., object], array: Tensor, context: Context) -> Tensor:
-    """The result is converted as an input would be. Its sizes may differ, but not its rank."""
-    name, dtype = edit.name, edit.type.dtype
+    """Calls the function, and converts its result as an input. Its sizes may change, but not its rank."""
+    name, dtype = edit.name, edit.dtype
     if dtype == dtypes.STRING:
         array = array.copy()  # which the function may change in place
     elif isinstance(array, np.ndarray):

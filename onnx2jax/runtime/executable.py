@@ -1,134 +1,227 @@
-"""Executables: a step's graph, rewritten for its target and compiled by XLA. One cache owns them all."""
+"""Executables: one stage's graph, rewritten for each target that it meets and compiled by XLA."""
 
-import weakref
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
-from jax import lax
 
-from onnx2jax import numerics
-from onnx2jax.core import Graph
-from onnx2jax.lowering import Context, evaluate
-from onnx2jax.rewrite.target import Target
-from onnx2jax.runtime.cache import Cache
+from onnx2jax import core, numerics
+from onnx2jax.core import Graph, InputError
+from onnx2jax.lowering import Context, evaluate, types
+from onnx2jax.lowering.deferred import Deferred, Use
+from onnx2jax.rewrite.target import CPU, GPU, TPU, Target
+from onnx2jax.runtime import faults
 from onnx2jax.runtime.inputs import Tensor, is_traced
-from onnx2jax.runtime.plan import Plans
+from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.prepared import Preparation, expression_keys
-from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.targets import target_of, traced_targets
+from onnx2jax.runtime.store import MAX_COMPILED_NODES, Store
 from onnx2jax.runtime.weights import Weights
 
-# Compiled code holds memory mappings, of which Linux allows a process 65,530. So the cache is shared by
-# all models, and it weighs an executable by its core nodes, which the mappings grow with.
-MAX_EXECUTABLES = 512
-MAX_COMPILED_NODES = 2**16
-
+TARGETS = {"cpu": CPU, "gpu": GPU, "tpu": TPU}
+MAX_EXECUTABLES = 512  # in the process, however small they are
 _LARGE_WEIGHT = 2**16  # a smaller one, such as an adapter, costs little to rearrange on every call
+_Result = TypeVar("_Result")
 
 
-class Slots(NamedTuple):
-    """The arguments of an executable. The random key, if it is used, is one of the inputs."""
-
-    inputs: Sequence[Tensor]  # in the order of the graph's inputs
-    prepared: Mapping[str, Tensor]  # by expression key
-    weights: Mapping[str, Tensor]  # by name, to derive what is not prepared
-
-
-class Executable:
-    """`graphs` has the rewritten graph for each target. Weights are prepared for the first."""
-
-    def __init__(self, graphs: Mapping[Target, Graph], context: Context) -> None:
-        self.graphs, self.context = graphs, context
-        self.forward = forward = numerics.without_surrogates(next(iter(graphs.values())))
-        self.preparation = Preparation(forward, context)
-        keys, order = self.preparation.keys, tuple(self.preparation.values)
-        flat = Graph((*keys, *forward.inputs), forward.outputs)
-        own = replace(context, on_cpu=next(iter(graphs)).platform == "cpu")
-
-        def onnx_model(*arrays: Tensor) -> list[jax.Array]:
-            prepared, inputs = dict(zip(order, arrays, strict=False)), arrays[len(order) :]
-            return evaluate(flat, own, [*(prepared[key] for key in keys.values()), *inputs])
-
-        def onnx_model_traced(slots: Slots) -> list[jax.Array]:
-            return _on_any_target(graphs, context, slots)
-
-        # A direct call gives the prepared weights and the inputs as one flat list, which is fastest.
-        self.direct = jax.jit(onnx_model, compiler_options=compiler_options(next(iter(graphs))))
-        self._traced = jax.jit(onnx_model_traced)
-
-    def trace(self, slots: Slots, sizes: Mapping[str, int]) -> list[jax.Array]:
-        """As a part of the user's own trace. `sizes` has JAX's dims, under a shape-polymorphic export."""
-        if sizes:
-            return _on_any_target(self.graphs, replace(self.context, sizes=sizes), slots)
-        results: list[jax.Array] = self._traced(slots)
-        return results
+def target_of(arrays: Iterable[object]) -> Target:
+    """Where JAX would run a program on these: with a committed array, or else on the default device."""
+    placed = (x for x in arrays if isinstance(x, jax.Array) and not is_traced(x) and x.committed)
+    device = next((next(iter(x.sharding.device_set)) for x in placed), jax.default_device.value)
+    return TARGETS.get(jax.default_backend() if device is None else getattr(device, "platform", device), GPU)
 
 
 def compiler_options(target: Target) -> dict[str, int] | None:
-    """XLA's loops use 256 bits of a vector unless told otherwise. Only an outermost `jit` can tell it."""
+    """Lets XLA's loops use 512-bit vectors. Only an outermost `jit` takes such options."""
     return {"xla_cpu_prefer_vector_width": 512} if (target.platform, target.lanes) == ("cpu", 16) else None
 
 
-def _on_any_target(graphs: Mapping[Target, Graph], context: Context, slots: Slots) -> list[jax.Array]:
-    """Where the targets' graphs differ, JAX picks one when it lowers the trace."""
+class Variant:
+    """A graph that has been rewritten for one target.
 
-    def run(graph: Graph, on_cpu: bool = False) -> list[jax.Array]:
-        ready = {x: slots.prepared[key] for x, key in expression_keys(graph).items() if key in slots.prepared}
-        cut = Graph((*ready, *graph.inputs), graph.outputs)
-        return evaluate(cut, replace(context, on_cpu=on_cpu), [*ready.values(), *slots.inputs], slots.weights)
+    `direct` is its program, of the prepared weights and then the inputs. `traced` is the same inside another
+    program, where it derives the weights that are not prepared, and keeps what derivatives need.
+    """
 
-    first, *others = graphs.values()
-    if all(graph.digest == first.digest for graph in others):
-        return run(first, all(target.platform == "cpu" for target in graphs))
-    default = next(graph for target, graph in graphs.items() if target.platform != "cpu")
-    own = {
-        "cuda" if t.platform == "gpu" else t.platform: g
-        for t, g in graphs.items()
-        if g.digest != default.digest
-    }
-    results: list[jax.Array] = lax.platform_dependent(
-        default=partial(run, default),
-        **{name: partial(run, graph, name == "cpu") for name, graph in own.items()},
-    )
-    return results
+    def __init__(self, graph: Graph, target: Target, context: Context) -> None:
+        forward = numerics.without_surrogates(graph)
+        self.graph, self.preparation = graph, Preparation(forward, context)
+        keys, order = self.preparation.keys, tuple(self.preparation.values)
+        flat = Graph((*keys, *forward.inputs), forward.outputs)
+        values = (*graph.inputs, *(y for node in graph.all_nodes() for y in node.outputs))
+        wide = list(filter(context.is_wide, values))
+        self.is_wide = is_wide = bool(wide)
+        self.has_wide_derivatives = any(
+            x.dtype.kind in "fc" and (x.node.varies or isinstance(x.op, core.Weight)) for x in wide
+        )
 
+        def run(_: Use | None, arrays: Sequence[Tensor]) -> list[jax.Array]:
+            prepared, inputs = dict(zip(order, arrays, strict=False)), arrays[len(order) :]
+            return evaluate(flat, context, [*(prepared[key] for key in keys.values()), *inputs])
 
-class _Key(NamedTuple):
-    owner: "weakref.ref[Plans]"  # the executable goes with its model's plans, at the latest
-    digest: str
-    targets: tuple[Target, ...]
-    x64: bool
+        def onnx_model(*arrays: Tensor) -> list[jax.Array]:
+            return Deferred(run, target.platform, x64=True)(*arrays) if is_wide else run(None, arrays)
 
-
-EXECUTABLES: Cache[_Key, Executable] = Cache(MAX_COMPILED_NODES)
+        self.flat, self.direct = onnx_model, jax.jit(onnx_model, compiler_options=compiler_options(target))
+        self.traced = jax.jit(partial(_onnx_model_traced, graph, context))
 
 
-def executable_for(program: Program, graph: Graph, targets: tuple[Target, ...]) -> Executable:
-    owner = weakref.ref(program.plans, lambda _: EXECUTABLES.discard(lambda key: key.owner() is None))
-    key, options = _Key(owner, graph.digest, targets, jax.enable_x64.value), program.options
-    if (known := EXECUTABLES.get(key)) is not None:
-        return known
-    executable = Executable({t: options.rewritten(graph, t) for t in targets}, options.context)
-    cost = max(sum(1 for _ in executable.forward.all_nodes()), MAX_COMPILED_NODES // MAX_EXECUTABLES)
-    return EXECUTABLES.add(key, executable, cost)
-
-
-def execute(
-    program: Program, graph: Graph, weights: Weights, inputs: Sequence[Tensor], sizes: Mapping[str, int]
+def _onnx_model_traced(
+    graph: Graph,
+    context: Context,
+    inputs: Sequence[Tensor],
+    prepared: Mapping[str, Tensor],
+    raw: Mapping[str, Tensor],
 ) -> list[jax.Array]:
-    """Runs one step's graph, or adds it to the current trace if it takes a traced input or weight."""
-    target = target_of((*inputs, *weights.committed))
-    has_tracers = weights.is_traced and any(is_traced(weights.arrays[name]) for name in graph.weights)
-    if not (sizes or has_tracers or any(map(is_traced, inputs))):
-        with jax.core.eval_context():  # concrete even inside a trace, so that a shape can depend on it
-            executable = executable_for(program, graph, (target,))
-            return list(executable.direct(*weights.prepared(executable.preparation).values(), *inputs))
-    raw, targets = {name: weights.arrays[name] for name in graph.weights}, traced_targets(target)
-    is_frozen = any(x.size >= _LARGE_WEIGHT for x in weights.frozen.values())
-    if not is_frozen and any(is_traced(x) and x.size >= _LARGE_WEIGHT for x in raw.values()):
-        targets = tuple(replace(each, keeps_weights=False) for each in targets)
-    executable = executable_for(program, graph, targets)
-    return executable.trace(Slots(inputs, weights.prepared(executable.preparation), raw), sizes)
+    ready = {x: prepared[key] for x, key in expression_keys(graph).items() if key in prepared}
+    return evaluate(Graph((*ready, *graph.inputs), graph.outputs), context, [*ready.values(), *inputs], raw)
+
+
+class Executable:
+    """A stage under JAX's present settings. If it has `checks`, its last output is the code of a fault.
+
+    `differentiable` builds a graph with the same results, which derivatives use in its place.
+    """
+
+    def __init__(
+        self, graph: Graph, options: Options, differentiable: Callable[[], Graph] | None = None
+    ) -> None:
+        self.source, self._options, self._differentiable = graph, options, differentiable
+        self.graph, self.checks = numerics.discharge_checks(graph)
+        self.context, self.x64 = options.context, jax.enable_x64.value
+        self._variants: dict[tuple[Target, bool], Variant] = {}
+
+    def variant(self, target: Target, for_gradients: bool = False) -> Variant:
+        key = target, for_gradients and self._differentiable is not None
+        if key not in self._variants:
+            with jax.enable_x64(self.x64):
+                graph = self._options.rewritten(self._for_gradients() if key[1] else self.graph, target)
+            self._variants.setdefault(key, Variant(graph, target, self.context))
+        return self._variants[key]
+
+    def _for_gradients(self) -> Graph:
+        assert self._differentiable is not None
+        count, (graph, _) = len(self.source.outputs), numerics.discharge_checks(self._differentiable())
+        code = core.replay(Graph(self.graph.inputs, self.graph.outputs[count:]), graph.inputs)
+        return Graph(graph.inputs, (*graph.outputs[:count], *code))
+
+    def bound(self, weights: Weights, inputs: Iterable[object], *, is_direct: bool) -> "Bound":
+        """Picks the likeliest target, and prepares the weights for it."""
+        target = target_of((*inputs, *weights.committed))
+        raw = {} if is_direct else weights.raw(self.graph, self.context)
+        is_frozen = any(x.size >= _LARGE_WEIGHT for x in weights.frozen.values())
+        if not is_frozen and any(is_traced(x) and x.size >= _LARGE_WEIGHT for x in raw.values()):
+            target = replace(target, keeps_weights=False)
+        return Bound(weights.prepared(self.variant(target).preparation), raw, self, target, is_direct)
+
+
+class Results(NamedTuple):
+    outputs: list[jax.Array]
+    fault: jax.Array | None  # 0, or the number of the check that failed. None if there are no checks
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bound:
+    """An executable with its weights, as a pytree and a function of its inputs."""
+
+    prepared: Mapping[str, Tensor]  # by expression key
+    raw: Mapping[str, Tensor]  # by name
+    executable: Executable = field(metadata={"static": True})
+    target: Target = field(metadata={"static": True})
+    is_direct: bool = field(
+        metadata={"static": True}
+    )  # no caller's trace is around, so the target is certain
+
+    def __call__(self, inputs: Sequence[Tensor], sizes: Mapping[str, int] | None = None) -> Results:
+        """Adds the stage to the current trace. `sizes` has JAX's dims, in a shape-polymorphic export."""
+        executable, likeliest = self.executable, self.target
+        variant = executable.variant(likeliest)
+        if self.is_direct:
+            return self.split(
+                variant.flat(*map(self.prepared.__getitem__, variant.preparation.values), *inputs)
+            )
+        leaves, tree = jax.tree.flatten((list(inputs), self.prepared, self.raw))
+
+        def onnx_model(use: Use, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
+            other = replace(TARGETS[use.platform], keeps_weights=likeliest.keeps_weights)
+            own = executable.variant(
+                likeliest if use.platform == likeliest.platform else other, use.for_gradients
+            )
+            sized = partial(_onnx_model_traced, own.graph, replace(executable.context, sizes=sizes or {}))
+            results: list[jax.Array] = (sized if sizes else own.traced)(*jax.tree.unflatten(tree, arrays))
+            return results
+
+        opens = executable.x64 or not variant.has_wide_derivatives
+        return self.split(Deferred(onnx_model, likeliest.platform, variant.is_wide, opens)(*leaves))
+
+    def split(self, results: Sequence[jax.Array]) -> Results:
+        return (
+            Results(list(results[:-1]), results[-1])
+            if self.executable.checks
+            else Results(list(results), None)
+        )
+
+
+def executable_for(
+    store: Store, options: Options, graph: Graph, differentiable: Callable[[], Graph] | None = None
+) -> Executable:
+    key = graph.digest, differentiable is None, jax.enable_x64.value, options.context.precision
+    return store.compiled(key, lambda: Executable(graph, options, differentiable), partial(_size, graph))
+
+
+def _size(*graphs: Graph) -> int:
+    """The cost of a program in the store, in core nodes."""
+    return max(sum(1 for graph in graphs for _ in graph.all_nodes()), MAX_COMPILED_NODES // MAX_EXECUTABLES)
+
+
+def run_directly(executable: Executable, weights: Weights, inputs: Sequence[Tensor]) -> Results:
+    """Runs on concrete arrays. It does so even inside a trace, so that a shape can depend on the results."""
+    with jax.core.eval_context():
+        bound = executable.bound(weights, inputs, is_direct=True)
+        direct = executable.variant(bound.target).direct
+        return bound.split(direct(*bound.prepared.values(), *map(types.whole, inputs)))
+
+
+def run_traced(
+    store: Store, executable: Executable, weights: Weights, inputs: Sequence[Tensor], sizes: Mapping[str, int]
+) -> Results:
+    """Adds a stage to the caller's trace."""
+    bound, inputs = executable.bound(weights, inputs, is_direct=False), list(map(types.whole, inputs))
+    return bound(inputs, sizes) if sizes else jitted(store, Bound.__call__, [], [bound])(bound, inputs)
+
+
+def run_checked(
+    store: Store, options: Options, executable: Executable, weights: Weights, inputs: Sequence[Tensor]
+) -> list[jax.Array]:
+    """Runs directly, and raises if a check fails. Only then does a second program look for the value."""
+    outputs, fault = run_directly(executable, weights, inputs)
+    if fault is not None and (code := fault.item()):
+        search = executable_for(store, options, numerics.offending_value(executable.source, code))
+        (value,), _ = run_directly(search, weights, inputs)
+        raise InputError(faults.describe(executable.checks[code - 1], str(value.item())))
+    return outputs
+
+
+def jitted(
+    store: Store,
+    function: Callable[..., _Result],
+    static: Sequence[Hashable],
+    uses: Sequence[Bound],
+    *key: Hashable,
+) -> Callable[..., _Result]:
+    """Compiles a function of its `static` first arguments and some executables, for the store to own.
+
+    `key` has what else would compile it again.
+    """
+    options = compiler_options(uses[0].target) if uses and uses[0].is_direct else None
+
+    def onnx_model(*arguments: object) -> _Result:  # a new function, since JAX's programs last as long as it
+        return function(*static, *arguments)
+
+    stages = tuple((x.executable, x.target, x.is_direct) for x in uses)
+    nodes = partial(_size, *(x.executable.graph for x in uses))
+    return store.compiled(
+        (function, *static, stages, *key), partial(jax.jit, onnx_model, compiler_options=options), nodes
+    )

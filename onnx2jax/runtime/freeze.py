@@ -1,39 +1,87 @@
-"""Prepares a model's weights ahead of any call, for `Model.frozen`."""
+"""Frozen models, whose leaves include their prepared weights, and the test that those are still current."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+
+import jax
+import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Graph
 from onnx2jax.rewrite import normalized
-from onnx2jax.runtime.call import run_plan
-from onnx2jax.runtime.executable import executable_for
-from onnx2jax.runtime.inputs import Tensor
+from onnx2jax.runtime.exact import ExactRun
+from onnx2jax.runtime.executable import executable_for, target_of
+from onnx2jax.runtime.inputs import Tensor, is_traced
+from onnx2jax.runtime.keys import Slots
 from onnx2jax.runtime.program import Program
-from onnx2jax.runtime.targets import target_of
 from onnx2jax.runtime.weights import Weights
+
+# A leaf beside the prepared weights. It is a scalar while they are current, and gets an axis when they are not.
+# So `jit` tells the two apart, while `jax.tree.map` takes them together.
+SEAL = "seal"
+_ARRAY = jax.Array | np.ndarray
 
 # A batch, and a size for the other free axes, in each regime that the rewrites tell apart.
 _PRODUCT_SAMPLES = ((1, 1), (1, 7), (1, 8), (2, 16), (1024, 1024))
 _IMAGE_SAMPLES = ((1, 32), (1, 224), (2, 224), (32, 256))
 
 
+@dataclass(frozen=True)
+class FrozenStructure:
+    """The tree structure of a frozen model, which remembers the model that it was taken from."""
+
+    program: Program
+    source: "weakref.ref[object]" = field(compare=False, repr=False)
+
+    def sealed(self, children: Sequence[Mapping[str, Tensor]]) -> Mapping[str, Tensor]:
+        """The prepared weights of a model with these leaves, with a broken seal if any leaf has changed."""
+        frozen, new, old = children[-1], jax.tree.leaves(children), jax.tree.leaves(self.source())
+        is_model = isinstance(frozen[SEAL], _ARRAY) and all(isinstance(x, _ARRAY) for x in new)
+        if not is_model or frozen[SEAL].shape[-1:] == (1,):
+            return frozen
+        # `jit` and `scan` put their own arguments in the place of all leaves.
+        are_arguments = all(is_traced(x) and getattr(x, "parent", x) is None for x in new)
+        if are_arguments and not {*map(id, new)} & {*map(id, old)}:
+            return frozen
+        if len(old) == len(new) and all(map(_is_same, old, new)):
+            return frozen
+        return {**frozen, SEAL: frozen[SEAL][..., None]}
+
+
+def _is_same(a: object, b: Tensor) -> bool:
+    """Whether a leaf is as it was, though it may have moved to another device."""
+    is_readable = all(
+        isinstance(x, np.ndarray)
+        or (isinstance(x, jax.Array) and not is_traced(x) and x.is_fully_addressable)
+        for x in (a, b)
+    )
+    return a is b or (is_readable and np.array_equal(np.asarray(a), np.asarray(b), equal_nan=True))
+
+
+def current(frozen: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """The prepared weights that a call may use."""
+    return frozen if frozen and not np.ndim(frozen[SEAL]) else {}
+
+
 def frozen_weights(
     program: Program, weights: Weights, inputs: Mapping[str, object] | None
 ) -> dict[str, Tensor]:
-    """By expression. A call that wants one that is not here derives it from the weights, as if not frozen."""
-    target = target_of(weights.arrays.values())
+    """Prepares the weights, by expression. A call that wants another form derives it, as if not frozen."""
+    target = target_of(weights.committed)
     if inputs is not None:
-        graphs = [
-            x.graph for x in run_plan(program, weights, program.checked(inputs), None)[1] if not x.on_host
-        ]
+        arguments = program.checked(inputs)
+        (
+            run := ExactRun(program, weights, arguments, Slots(arguments.arrays, np.zeros(2, np.uint32)))
+        ).outputs()
+        graphs = [x.graph for x in run.steps if not x.on_host]
     else:
         whole = _symbolic_graph(program)
         graphs = [_with_sample_sizes(normalized(whole, target)) if program.options.optimize else whole]
-    frozen: dict[str, Tensor] = {}
+    frozen: dict[str, Tensor] = {SEAL: jax.device_put(np.float32(0))}
     for graph in graphs:
-        preparation = executable_for(program, graph, (target,)).preparation
+        preparation = executable_for(program.store, program.options, graph).variant(target).preparation
         ready = weights.prepared(preparation).items()
         frozen |= {key: x for key, x in ready if not isinstance(preparation.values[key].op, core.Weight)}
     return frozen
@@ -51,7 +99,7 @@ def _symbolic_graph(program: Program) -> Graph:
 
 
 def _with_sample_sizes(graph: Graph) -> Graph:
-    """With more outputs: each product of a weight and a symbolic tensor again, at a few sizes. Never run."""
+    """Adds each product of a weight and a symbolic tensor again, at a few sizes. The result never runs."""
     outputs = list(graph.outputs)
     samples: dict[tuple[core.Value, core.Shape], core.Value] = {}  # products of one tensor share them
 
@@ -80,7 +128,7 @@ def _with_sample_sizes(graph: Graph) -> Graph:
 
 
 def _image_shape(shape: core.Shape, batch: int, size: int) -> list[int]:
-    """What a layer gets if the model's own image has that size."""
+    """The shape that a layer gets if the model's own image has that size."""
 
     def sample(n: core.Size, value: int) -> int:
         with suppress(core.ShapeError, ZeroDivisionError):

@@ -1,17 +1,18 @@
 """Checks and converts the arguments of a call."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from functools import wraps
+from typing import ParamSpec, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 from onnx2jax import core
 from onnx2jax.core import InputError, Item, Size, TensorType, Value, dtypes
 from onnx2jax.core.dtypes import Array, DType
 from onnx2jax.lowering import Context, sub_byte, symbolic, types
-from onnx2jax.lowering.sources import KEY_IMPLEMENTATION
 from onnx2jax.reader import Declared
 
 Tensor: TypeAlias = jax.Array | Array
@@ -19,11 +20,32 @@ Tensor: TypeAlias = jax.Array | Array
 Form: TypeAlias = TensorType | tuple[TensorType, ...] | None
 # All that a plan depends on: each input's name and form, and whether JAX has 64-bit types on.
 Signature: TypeAlias = tuple[tuple[tuple[str, Form], ...], bool]
-# Where a call keeps an array: an input's name and which of its tensors it is, KEY, or a result's number.
+# Where a call keeps an array: an input's name and which of its tensors it is, a key's name, or a number.
 Slot: TypeAlias = tuple[str, int] | str | int
-KEY: Slot = "key"
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 _CHEAP_TO_COPY = 2**16  # bytes
+_NARROW = {dtypes.INT64: dtypes.INT32, dtypes.UINT64: dtypes.UINT32}
+
+with jax.core.eval_context():
+    _NO_TRACE = get_opaque_trace_state()
+
+
+def in_trace() -> bool:
+    """Whether `jit`, `vmap`, `grad` or another transformation is around the caller."""
+    return bool(get_opaque_trace_state() != _NO_TRACE)
+
+
+def moving_freely(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Lifts JAX's transfer guard in a function, which moves sizes, keys and padded inputs on purpose."""
+
+    @wraps(function)
+    def unguarded(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        with jax.transfer_guard("allow"):
+            return function(*args, **kwargs)
+
+    return unguarded
 
 
 def is_traced(array: object) -> bool:
@@ -41,7 +63,7 @@ def is_on_accelerator(array: object) -> bool:
 
 
 def protected(array: Tensor, can_wait: bool) -> tuple[Tensor, bool]:
-    """An input that its owner may refill once the call returns, and whether the call must first finish.
+    """Makes an input safe to refill once the call returns. It also tells whether the call must first finish.
 
     JAX reads a NumPy array in place, and later than that. A small one is copied, but not a large one.
     """
@@ -52,7 +74,7 @@ def protected(array: Tensor, can_wait: bool) -> tuple[Tensor, bool]:
 
 @dataclass
 class Arguments:
-    """A call's checked inputs, and later its results. `sizes` has JAX's dims, in a polymorphic export."""
+    """A call's checked inputs. `sizes` has JAX's dims, in a shape-polymorphic export."""
 
     context: Context | None  # None keeps the declared types, as constants of the program do
     forms: dict[str, Form] = field(default_factory=dict)
@@ -91,11 +113,14 @@ class Arguments:
         dtype = array.dtype if declared.dtype is None else declared.dtype
         if "sequence" not in declared.kinds:
             _check_shape(declared, array.shape)
-        self.arrays[declared.name, index] = converted(declared.name, array, dtype, self.context)
+        if declared.dtype is not None or dtype == dtypes.STRING or dtype in sub_byte.CARRIERS:
+            array = converted(declared.name, array, dtype, self.context)
+        self.arrays[declared.name, index] = array
         return self.type_of(array, dtype)
 
     def type_of(self, array: Tensor, dtype: DType) -> TensorType:
-        return TensorType(dtype, tuple(map(self._size, array.shape)))
+        """The type of a tensor in a plan. An int64 that came in 32 bits says so, which proves its range."""
+        return TensorType(array.dtype if dtype in _NARROW else dtype, tuple(map(self._size, array.shape)))
 
     def _size(self, size: int) -> Size:
         if isinstance(size, int):
@@ -111,6 +136,8 @@ def item_of(declared: Declared, form: Form, values: Iterator[Value]) -> Item:
     """The input as operators see it, taking a value for each of its tensors."""
     dtype = dtypes.FLOAT32 if declared.dtype is None else declared.dtype
     item: Item | None = None
+    if dtype in _NARROW and "map" not in declared.kinds:
+        values = (core.convert(x, dtype) for x in values)
     if "map" in declared.kinds and form is not None:
         item = core.Boxed(next(values), "sequence" if "sequence" in declared.kinds else "map", dtype)
     elif isinstance(form, tuple):
@@ -170,38 +197,57 @@ def _fits(shape: tuple[int, ...], want: tuple[int | str | None, ...]) -> bool:
 
 
 def converted(name: str, array: Tensor, dtype: DType, context: Context | None) -> Tensor:
-    """`array` in the type that holds `dtype`. Floats may be rounded; nothing else may change."""
+    """Converts an input to a type that holds `dtype`. Floats may be rounded; nothing else may change.
+
+    With x64 off, 64-bit integers come in 32 bits if they fit, and a JAX array is widened inside the program.
+    """
     if dtype == dtypes.STRING:
         return _strings(name, array)
-    source, target = array.dtype, dtype
     if context is not None and dtype in sub_byte.CARRIERS:
         return _carried(name, array, dtype)
-    if context is not None:
-        target = context.dtype(dtype) if dtype in dtypes.STANDARD_FLOATS else types.runtime_dtype(dtype)
-    if source == target:
-        return array
-    whole = source == dtypes.BOOL or dtypes.is_integer(source)
-    if not (
-        whole
-        or (dtypes.is_float(source) and dtypes.is_float(dtype))
-        or (dtype.kind == "c" and source.kind in "fc")
-    ):
+    source, target = array.dtype, dtype if context is None else context.dtype(dtype)
+    is_integer = source == dtypes.BOOL or dtypes.is_integer(source)
+    both_float = dtypes.is_float(source) and dtypes.is_float(dtype)
+    if not (is_integer or both_float or (dtype.kind == "c" and source.kind in "fc")):
         raise InputError(
             f'input "{name}" must be {dtype}, not {source}. Convert it with astype, if that is meant'
         )
-    if whole and (dtype == dtypes.BOOL or dtypes.is_integer(dtype)) and _may_not_fit(array, target):
-        value = types.misfit(ends := _extremes(array), target)
-        if value is not None:
-            advice = f". {types.X64_ADVICE}" if types.misfit(ends, dtype) is None else ""
-            raise InputError(f'input "{name}" holds {value}, which does not fit in {target}{advice}')
+    if context is not None and types.is_wide(target) and not jax.enable_x64.value:
+        if target in _NARROW and _misfit(array, _NARROW[target]) is None and not _is_wide_tracer(array):
+            return array if source == _NARROW[target] else array.astype(_NARROW[target])
+        if isinstance(array, jax.Array) and (target not in _NARROW or np.can_cast(source, target)):
+            return array
+        array = array if is_traced(array) else np.asarray(array)
+    if (
+        is_integer
+        and (dtype == dtypes.BOOL or dtypes.is_integer(dtype))
+        and (value := _misfit(array, target))
+    ):
+        raise InputError(f'input "{name}" holds {value}, which does not fit in {target}')
     with np.errstate(over="ignore"):
-        return array.astype(target)
+        return array if source == target else array.astype(target)
 
 
-def _may_not_fit(array: Tensor, dtype: DType) -> bool:
-    """Whether its elements can be checked, and must be. That waits for the device that holds them."""
+def at_edge(name: str, array: Tensor) -> Tensor:
+    """Narrows a 64-bit array that the caller will get back, such as a part of a cache, if x64 is off."""
+    if not types.is_wide(array.dtype) or jax.enable_x64.value:
+        return array
+    if array.dtype in _NARROW and (value := _misfit(array, _NARROW[array.dtype])):
+        raise InputError(f'"{name}" holds {value}, which does not fit in 32 bits. {types.X64_ADVICE}')
+    return array.astype(types.edge_dtype(array.dtype))
+
+
+def _is_wide_tracer(array: Tensor) -> bool:
+    """Whether it is traced, and its type has values that an int32 may lack."""
+    return is_traced(array) and (array.dtype == dtypes.UINT32 or types.is_wide(array.dtype))
+
+
+def _misfit(array: Tensor, dtype: DType) -> int | None:
+    """An element that `dtype` cannot hold. Looking for one waits for the device that has the array."""
     (least, most), (low, high) = dtypes.finite_range(array.dtype), dtypes.finite_range(dtype)
-    return not is_traced(array) and (least < low or most > high)
+    return (
+        None if is_traced(array) or (low <= least and most <= high) else types.misfit(_extremes(array), dtype)
+    )
 
 
 def _extremes(array: Tensor) -> Array:
@@ -228,22 +274,3 @@ def _strings(name: str, array: Tensor) -> Array:
         raise InputError(f'input "{name}" must hold strings')
     texts = [x.decode(errors="replace") if isinstance(x, bytes) else str(x) for x in array.flat]
     return np.array(texts, object).reshape(array.shape)
-
-
-def key_data(key: object) -> Tensor:
-    """The bits of a key of any implementation, or of the fixed key for None."""
-    if key is None:
-        return np.zeros(2, np.uint32)
-    if isinstance(key, jax.Array) and jax.numpy.issubdtype(key.dtype, jax.dtypes.prng_key) and not key.shape:
-        if str(jax.random.key_impl(key)) == KEY_IMPLEMENTATION:
-            return jax.random.key_data(key)
-        return jax.random.bits(key, (2,), np.uint32)
-    if isinstance(key, jax.Array | np.ndarray) and key.dtype == np.uint32 and key.shape == (2,):
-        return key
-    raise InputError("rng_key must be one key, such as jax.random.key(0). To use several, map with jax.vmap")
-
-
-def checked_key(key: object) -> jax.Array:
-    """The key that a program would draw from."""
-    wrapped: jax.Array = jax.random.wrap_key_data(jax.numpy.asarray(key_data(key)), impl=KEY_IMPLEMENTATION)
-    return wrapped

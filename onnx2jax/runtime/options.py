@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeAlias, TypeVar
 
 import jax
 import numpy as np
 from jax.typing import DTypeLike
 
-from onnx2jax import core
+from onnx2jax import core, numerics
 from onnx2jax.core import Graph, InputError, Item, Value, dtypes
 from onnx2jax.core.dtypes import DType
-from onnx2jax.lowering import Context
+from onnx2jax.lowering import Context, types
 from onnx2jax.reader import OnnxGraph
 from onnx2jax.rewrite import rewrite
 from onnx2jax.rewrite.choice import Tuner
@@ -32,7 +33,7 @@ class Options:
     outputs: tuple[str, ...] | None = None
     constants: Mapping[str, object] = field(default_factory=dict)
     input_shapes: Mapping[str, DeclaredShape] = field(default_factory=dict)
-    precision: str = "highest"
+    precision: str | None = "highest"  # None follows JAX's setting
     dtype: DType | None = None
     optimize: bool = True
     custom_ops: CustomOps = field(default_factory=dict)
@@ -45,26 +46,42 @@ class Options:
 
     def rewritten(self, graph: Graph, target: Target, notes: dict[str, list[Note]] | None = None) -> Graph:
         tuned = replace(target, tuner=self.tuner) if target.platform == "cpu" else target
-        return rewrite(graph, tuned, optimize=self.optimize, product_type=self.product_type, notes=notes)
+        graph = rewrite(graph, tuned, optimize=self.optimize, product_type=self.product_type, notes=notes)
+        return numerics.narrow_integers(graph, narrow_weights=not jax.enable_x64.value)
 
     @property
     def product_type(self) -> DType | None:
-        """A 16-bit `dtype` applies to products and outputs. What lies between keeps its declared type."""
+        """The 16-bit `dtype`, if any. Products and outputs have it, and the rest keeps its declared type."""
         return self.dtype if self.dtype is not None and self.dtype.itemsize == 2 else None
 
     @property
     def context(self) -> Context:
-        return Context(self.precision, self.dtype if self.product_type is None else None)
+        precision = self.precision or jax.default_matmul_precision.value or "default"
+        return Context(precision, self.dtype if self.product_type is None else None)
 
-    def rounded(self, output: Item) -> Item:
-        """An output of the model, in the type that `dtype` asks for."""
-        if (
-            self.product_type is not None
-            and isinstance(output, Value)
-            and output.dtype in dtypes.STANDARD_FLOATS
-        ):
-            return core.convert(output, self.product_type)
-        return output
+    def output(self, name: str, item: Item) -> Item:
+        """Converts an output of the model to the type that `dtype` and JAX's 64-bit setting ask for."""
+        match item:
+            case core.TensorList():
+                return core.TensorList(tuple(map(partial(self.at_edge, name), item.items)), item.dtype)
+            case core.Maybe() if item.item is not None:
+                return replace(item, item=self.output(name, item.item))
+            case Value() if self.product_type is not None and item.dtype in dtypes.STANDARD_FLOATS:
+                return core.convert(item, self.product_type)
+        return self.at_edge(name, item) if isinstance(item, Value) else item
+
+    def at_edge(self, name: str, y: Value) -> Value:
+        """Narrows a 64-bit tensor that leaves the model, unless x64 is on. An integer must fit."""
+        if jax.enable_x64.value or not self.context.is_wide(y):
+            return y
+        narrow = types.edge_dtype(self.context.dtype(y.dtype))
+        if not dtypes.is_integer(narrow):
+            y = core.convert(y, narrow)
+            return core.apply(core.Float32Output(), y) if self.context.is_wide(y) else y
+        low, high = dtypes.finite_range(narrow)
+        problem = f"holds {{}}, which does not fit in {narrow}. {types.X64_ADVICE}"
+        check = core.Check(f'"{name.replace("{}", "{ }")}" {problem}')
+        return core.convert(core.apply(check, y, (y >= low) & (y <= high)), narrow)
 
 
 def checked_dict(option: str, given: Mapping[_Key, _Entry] | None) -> Mapping[_Key, _Entry]:
@@ -103,8 +120,10 @@ def checked_bounds(bounds: Mapping[str, int]) -> dict[str, int]:
     return {str(name): int(bound) for name, bound in bounds.items()}
 
 
-def checked_precision(precision: str | jax.lax.Precision | None) -> str:
-    name = precision.name if isinstance(precision, jax.lax.Precision) else precision or "default"
+def checked_precision(precision: str | jax.lax.Precision | None) -> str | None:
+    if precision is None:
+        return None
+    name = precision.name if isinstance(precision, jax.lax.Precision) else precision
     if str(name).lower() not in _PRECISIONS:
         raise InputError(f"precision={precision!r} is not one of {', '.join(_PRECISIONS)}")
     return name.lower()

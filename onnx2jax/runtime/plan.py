@@ -6,20 +6,18 @@ Where it leaves it, the planner expands the model again, and adds the new steps.
 runs between two steps, and the shape of its result picks the branch in the same way.
 """
 
-import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import jax
 import numpy as np
 
-from onnx2jax.core import Graph, TensorType
-from onnx2jax.core.dtypes import Array
-from onnx2jax.runtime.cache import Cache
+from onnx2jax.core import Graph
+from onnx2jax.core.dtypes import Array, DType
 from onnx2jax.runtime.inputs import Signature, Slot, Tensor
+from onnx2jax.runtime.store import Store
 
-MAX_PLANNED_NODES = 2**18  # core nodes in one model's plans, at about half a kilobyte each
 _STEP_COST = 8  # nodes that a step itself is worth
 
 
@@ -51,7 +49,7 @@ class Edit:
     """Passes a tensor through the function that the call has for its name."""
 
     name: str
-    type: TensorType
+    dtype: DType
     input: Slot
     output: Slot
 
@@ -63,18 +61,19 @@ Ending: TypeAlias = tuple[Assembler, ...]
 Position: TypeAlias = Signature | tuple[Step | Edit, Hashable]
 
 
-class Plans:
-    """What comes next at each position. All models with one digest share it, and it goes with the last."""
+def following(store: Store, position: Position) -> Step | Edit | Ending | None:
+    """What comes next at a position, if that has been planned."""
+    return cast(Step | Edit | Ending | None, store.plans.get(position))
 
-    def __init__(self) -> None:
-        self.following: Cache[Position, Step | Edit | Ending] = Cache(MAX_PLANNED_NODES)
-        self.graphs: weakref.WeakValueDictionary[str, Graph] = weakref.WeakValueDictionary()
 
-    def add(self, position: Position, entry: Step | Edit | Ending) -> Step | Edit | Ending:
-        """Steps with equal graphs share one, as the trips of a loop do, and only the first pays for it."""
-        cost = _STEP_COST
-        if isinstance(entry, Step) and not entry.on_host:
-            graph = self.graphs.setdefault(entry.graph.digest, entry.graph)
-            cost += len(graph.nodes) * (graph is entry.graph)
-            entry = replace(entry, graph=graph)
-        return self.following.add(position, entry, cost)
+def add_to_plan(store: Store, position: Position, entry: Step | Edit | Ending) -> object:
+    """Gives the entry, or the one that another thread has added there first.
+
+    Steps with equal graphs share one, as the trips of a loop do, and only the first pays for it.
+    """
+    cost = _STEP_COST
+    if isinstance(entry, Step) and not entry.on_host:
+        graph = store.graphs.setdefault(entry.graph.digest, entry.graph)
+        cost += len(graph.nodes) * (graph is entry.graph)
+        entry = replace(entry, graph=graph)
+    return store.plans.add(position, entry, cost)

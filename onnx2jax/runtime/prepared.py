@@ -20,9 +20,9 @@ _MANY_LAYERS = 8  # so many that are prepared alike share a program, which saves
 
 
 class Preparation:
-    """`values` has the largest expressions of weights and constants that a graph uses, by their keys.
+    """The largest expressions of weights and constants that a graph uses, and the means to compute them.
 
-    A graph may spell one expression several times. `keys` has the key of each spelling.
+    `values` has them by key. A graph may spell one several times, and `keys` has the key of each spelling.
     """
 
     def __init__(self, graph: Graph, context: Context) -> None:
@@ -30,7 +30,7 @@ class Preparation:
         self.keys = {x: keys[x] for x in _worth_keeping(graph, keys)}
         self.values = values = {key: x for x, key in self.keys.items()}
         self.weights = {key: Graph((), (x,)).weights for key, x in values.items()}
-        self._context = context
+        self.context = context
 
         def prepare_weights(wanted: tuple[str, ...], weights: Mapping[str, Tensor]) -> list[jax.Array]:
             return evaluate(Graph((), tuple(values[key] for key in wanted)), context, (), weights)
@@ -39,15 +39,20 @@ class Preparation:
         self._recipes: dict[str, Callable[..., list[jax.Array]]] = {}
 
     def compute(self, wanted: Sequence[str], weights: Mapping[str, Tensor]) -> dict[str, jax.Array]:
-        """Whether NumPy or XLA does it never depends on earlier calls, so equal weights give equal bits."""
-        small = _in_numpy([self.values[key] for key in wanted], weights, self._context)
+        """Computes some values. Whether NumPy or XLA does it never depends on earlier calls."""
+        nodes = core.ancestors(self.values[key] for key in wanted)
+        with jax.enable_x64(any(self.context.is_wide(y) for node in nodes for y in node.outputs)):
+            return self._compute(wanted, weights)
+
+    def _compute(self, wanted: Sequence[str], weights: Mapping[str, Tensor]) -> dict[str, jax.Array]:
+        small = _in_numpy([self.values[key] for key in wanted], weights, self.context)
         found = {key: small[x] for key in wanted if (x := self.values[key]) in small}
         recipes = {key: _recipe(self.values[key]) for key in wanted if key not in found}
         repeats = Counter(recipe.digest for recipe in recipes.values())
         for key, recipe in recipes.items():
             if repeats[recipe.digest] >= _MANY_LAYERS:
                 run = self._recipes.setdefault(
-                    recipe.digest, jax.jit(partial(evaluate, recipe, self._context))
+                    recipe.digest, jax.jit(partial(evaluate, recipe, self.context))
                 )
                 (found[key],) = run([weights[name] for name in self.weights[key]])
         if rest := tuple(key for key in wanted if key not in found):
@@ -57,7 +62,7 @@ class Preparation:
 
 
 def _recipe(x: Value) -> Graph:
-    """With its weights for inputs, so that it is the same for all layers of one shape."""
+    """The expression with its weights for inputs, so that it is the same for all layers of one shape."""
     sources = (node.outputs[0] for node in core.ancestors([x]) if isinstance(node.op, core.Weight))
     return Graph(tuple(sources), (x,))
 
@@ -112,7 +117,7 @@ def _is_free(x: Value) -> bool:
 def _in_numpy(
     wanted: Sequence[Value], weights: Mapping[str, Tensor], context: Context
 ) -> dict[Value, jax.Array]:
-    """Those of `wanted` that NumPy can compute from small weights on the CPU."""
+    """Computes those of `wanted` that NumPy can, from small weights on the CPU."""
 
     def is_small(y: Value) -> bool:
         return y.size <= _SMALL and y.dtype.kind in "biuf" and context.dtype(y.dtype) == y.dtype
@@ -131,7 +136,7 @@ def _in_numpy(
 
 
 def _is_on_host(array: Tensor) -> bool:
-    """What is prepared from a committed array must stay on its device."""
+    """Whether NumPy may prepare from it. What is prepared from a committed array stays on its device."""
     return isinstance(array, np.ndarray) or (
         not array.committed and all(d.platform == "cpu" for d in array.devices())
     )

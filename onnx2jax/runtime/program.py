@@ -2,15 +2,14 @@
 
 import difflib
 import hashlib
+import inspect
 import itertools
 import pickle
 import warnings
-import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 
-import jax
 import numpy as np
 
 from onnx2jax import core
@@ -24,24 +23,20 @@ from onnx2jax.expand import (
     size_stem,
     weight_roles,
 )
-from onnx2jax.lowering.types import X64_ADVICE
 from onnx2jax.reader import Change, Declared, OnnxGraph, OnnxModel, pruned
-from onnx2jax.runtime.cache import Cache
 from onnx2jax.runtime.custom import custom_operator
 from onnx2jax.runtime.inputs import Arguments, Form, Slot, item_of, types_in
 from onnx2jax.runtime.options import DeclaredShape, Options
-from onnx2jax.runtime.plan import Plans
 from onnx2jax.runtime.specs import TensorSpec, spec_of
-from onnx2jax.runtime.targets import callers
+from onnx2jax.runtime.store import Lru, Store, store_for
 
 _LIBRARIES = ("onnx2jax", "jax", "contextlib")  # whose frames lie between the user's call and a warning
 _MAX_VIEWS = 256
-_PLANS: weakref.WeakValueDictionary[str, Plans] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
 class Symbolic:
-    """The expansion at load."""
+    """The results of the expansion on symbolic shapes."""
 
     inputs: tuple[TensorSpec, ...]
     items: Mapping[str, Item]
@@ -57,6 +52,8 @@ class Symbolic:
 
 @dataclass(frozen=True, eq=False)
 class Program:
+    """A model without the values of its params and buffers. Equal programs share what they compile."""
+
     model: OnnxModel
     options: Options
     graph: OnnxGraph  # the part of the model that the options select
@@ -75,7 +72,7 @@ class Program:
         *,
         runnable: bool = True,
     ) -> "Program":
-        """Unless it must be `runnable`, the graph may have unsupported operators."""
+        """Selects the graph and sorts its weights. Unless `runnable`, it may have unsupported operators."""
         graph, custom = _selected(model, options), _operators(options)
         if runnable:
             check_supported(graph, custom)
@@ -91,14 +88,14 @@ class Program:
         return self.with_options(replace(self.options, input_shapes=shapes))
 
     def with_options(self, options: Options) -> "Program":
-        """It takes the same params and buffers, whether or not it needs them all."""
+        """A program with other options, which takes the same params and buffers even if it needs fewer."""
         graph = _selected(self.model, options)
         return replace(self, options=options, graph=graph, expansions=itertools.count(1))
 
     def changed(
         self, change: Change, options: Options, roles: WeightRoles, added: Mapping[str, TensorType]
     ) -> "Program":
-        """With another graph. Of the weights in `roles`, it keeps those that the graph still has."""
+        """A program with another graph. Of the weights in `roles`, it keeps those that the graph still has."""
         model = self.model.changed(change)
         kept = set(model.weights.values())
         roles = roles.only(kept)
@@ -122,7 +119,7 @@ class Program:
 
     @cached_property
     def required(self) -> tuple[str, ...]:
-        """Not optionals, nor the inputs that `outputs=` or `training=` has cut off."""
+        """The inputs that a call must give: not optionals, nor those that `outputs=` or `training=` cut off."""
         is_whole = self.options.outputs is None and self.options.mode is None
         used = self.accepted if is_whole else self.graph.last_use
         return tuple(x for x in self.positional if x in used and self.accepted[x].kinds[0] != "optional")
@@ -133,26 +130,14 @@ class Program:
         return symbolic.inputs, tuple(map(symbolic.spec, self.graph.outputs))
 
     @cached_property
-    def uses_float64(self) -> bool:
-        if self.options.dtype is not None:
-            return self.options.dtype == core.dtypes.FLOAT64
-        ends: tuple[Declared | TensorType, ...] = (
-            *self.graph.inputs,
-            *self.graph.outputs,
-            *self.types.values(),
-        )
-        return any(
-            x.dtype is not None and x.dtype in (core.dtypes.FLOAT64, core.dtypes.COMPLEX128) for x in ends
-        )
+    def store(self) -> Store:
+        """Its plans and executables, which all models with this digest share."""
+        return store_for(self.digest)
 
     @cached_property
-    def plans(self) -> Plans:
-        return _PLANS.setdefault(self.digest, Plans())
-
-    @cached_property
-    def views(self) -> Cache[Hashable, object]:
+    def views(self) -> Lru[Hashable, object]:
         """The programs that have been derived from this one for single calls, which keeps their plans."""
-        return Cache(_MAX_VIEWS)
+        return Lru(_MAX_VIEWS)
 
     def named(self, args: Sequence[object], kwargs: Mapping[str, object]) -> dict[str, object]:
         names = self.positional
@@ -180,19 +165,8 @@ class Program:
             self._warned.add(message)
             warn(message)
 
-    def warn_of_noise(self) -> None:
-        self.warn_once(
-            "the model draws random numbers, and without rng_key= every call repeats the same noise"
-        )
-
-    def warn_of_float64(self) -> None:
-        if not jax.enable_x64.value and self.uses_float64:
-            self.warn_once(
-                f"the model is float64, but runs in float32. {X64_ADVICE}, or pass dtype=float32 to load"
-            )
-
     def check_bounds(self) -> None:
-        """A name in `bounds=` is a symbol from the expansion at load, or one that a node may make later."""
+        """Raises unless each name in `bounds=` is a symbol of the model, or one that a node may make later."""
         stems = {size_stem(node.name) for node in self.graph.all_nodes()} if self.options.bounds else ()
         if others := [name for name in self.options.bounds if name.rstrip("0123456789") not in stems]:
             check_names("bounds= names an unknown size,", others, self.expand_symbolic().symbols)
@@ -237,7 +211,7 @@ class Program:
 
     @cached_property
     def digest(self) -> str:
-        """Of all but the values of the params and buffers."""
+        """A hash of everything but the values of the params and buffers."""
         options = replace(self.options, constants={}, custom_ops={})
         functions = {key: id(function) for key, function in self.options.custom_ops.items()}
         digest = hashlib.blake2b(self.model.skeleton)
@@ -278,9 +252,11 @@ def _operators(options: Options) -> Operators:
 
 
 def warn(message: str) -> None:
-    """The warning points to the user's own line."""
-    ours = itertools.takewhile(lambda frame: frame[0].partition(".")[0] in _LIBRARIES, callers())
-    warnings.warn(message, stacklevel=len(list(ours)) + 1)
+    """Warns, and points to the user's own line."""
+    frame, level = inspect.currentframe(), 1
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 def check_names(what: str, given: Iterable[str], known: Collection[str]) -> None:

@@ -17,7 +17,7 @@ from onnx2jax.core import Graph, Value, dtypes
 from onnx2jax.lowering import Context
 from onnx2jax.rewrite.choice import Choice, Form
 from onnx2jax.rewrite.target import CPU
-from onnx2jax.runtime.executable import Executable
+from onnx2jax.runtime.executable import Variant
 from onnx2jax.runtime.timing import Call, Schedule, machine, race
 from onnx2jax.runtime.weights import Weights
 
@@ -29,7 +29,7 @@ _MAX_COPIES = 8
 
 
 class Tuner:
-    """Picks the fastest of the forms that may be. `met` has each choice so far, with its times."""
+    """Picks a form by timing those that the estimates cannot tell apart. `met` has the times so far."""
 
     def __init__(self) -> None:
         self.met: dict[str, tuple[Choice, Mapping[str, float]]] = {}
@@ -66,7 +66,7 @@ def _machine() -> str:
 
 
 def _stored_times(key: str, choice: Choice, names: list[str]) -> dict[str, float]:
-    """Each choice has a file of its own, so processes need no lock. One that is damaged is timed again."""
+    """Reads the times of a choice, or measures them. Each has its own file, so processes need no lock."""
     path = cache_folder() / f"{hashlib.blake2b((_machine() + key).encode(), digest_size=16).hexdigest()}.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
         stored = json.loads(path.read_bytes())
@@ -80,14 +80,14 @@ def _stored_times(key: str, choice: Choice, names: list[str]) -> dict[str, float
 
 
 def contenders(choice: Choice, names: Iterable[str]) -> dict[str, Call]:
-    """Each form as it runs inside a network. All get the same random operands."""
+    """A call to time for each form, as it runs inside a network. All get the same random operands."""
     rng = np.random.default_rng(0)
     x, weight = (rng.standard_normal(core.static(y.shape), np.float32) for y in (choice.x, choice.weight))
     return {name: _contender(_between_layers(choice, choice.forms[name]), x, weight) for name in names}
 
 
 def _between_layers(choice: Choice, form: Form) -> Graph:
-    """With elementwise work on both sides, which some forms fuse with."""
+    """The form's graph, with elementwise work on both sides, which some forms fuse with."""
 
     def activated(x: Value) -> Value:
         return core.maximum(x, 0)
@@ -97,17 +97,17 @@ def _between_layers(choice: Choice, form: Form) -> Graph:
 
 
 def _contender(graph: Graph, x: dtypes.Array, weight: dtypes.Array) -> Call:
-    """It takes copies of the weight in turn, since in a network other layers push it out of the caches."""
+    """A call that takes copies of the weight in turn, since other layers would push it out of the caches."""
     device = jax.local_devices(backend="cpu")[0]
     with jax.core.eval_context(), jax.default_device(device):
-        executable = Executable({CPU: graph}, Context())
-        ready = Weights({"weight": jax.device_put(weight)}, {}).prepared(executable.preparation).values()
+        variant = Variant(graph, CPU, Context())
+        ready = Weights({"weight": jax.device_put(weight)}, {}).prepared(variant.preparation).values()
         count = min(_CACHE_BYTES // weight.nbytes + 1, _MAX_COPIES)
         copies = itertools.cycle([[jax.device_put(np.array(w)) for w in ready] for _ in range(count)])
         data = jax.device_put(x, device)
 
     def call() -> object:
         with jax.core.eval_context():
-            return jax.block_until_ready(executable.direct(*next(copies), data))
+            return jax.block_until_ready(variant.direct(*next(copies), data))
 
     return call

@@ -16,7 +16,8 @@ from onnx2jax.core.dtypes import Array
 from onnx2jax.expand import WeightRoles
 from onnx2jax.reader import OnnxModel, OnnxNode
 from onnx2jax.reader.building import Names, node_beside, with_attributes, with_nodes_replaced
-from onnx2jax.runtime.inputs import Tensor, checked_key, is_traced
+from onnx2jax.runtime.inputs import Tensor, is_traced
+from onnx2jax.runtime.keys import checked_key
 from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Program
 from onnx2jax.surgery.patterns import checked_patterns, matches, nearest

@@ -23,7 +23,7 @@ m, n = map(core.symbol, BOUNDS)
 def guarded(function, shapes):
     """`function` of float tensors of these symbolic shapes."""
     expansion = BoundedExpansion({}, BOUNDS)
-    with expansion.guiding(core.constant([1, 2], dtypes.UINT32)):
+    with expansion.guiding(key := core.constant([1, 2], dtypes.UINT32), key):
         graph = _graph(function, shapes)
     return GuardedGraph(graph, expansion.definitions, expansion.guards, expansion.choices, expansion.claims)
 

@@ -19,28 +19,6 @@ def warnings_of(action):
     return [str(warning.message) for warning in caught]
 
 
-@pytest.mark.parametrize(
-    "run",
-    [
-        lambda model: model(X),
-        lambda model: model.run({"x": X})["y"],
-        lambda model: model.apply({}, X),
-        lambda model: jax.jit(model)(X),
-    ],
-)
-def test_noise_without_a_key_warns_once_at_the_callers_line(run):
-    model = onnx2jax.load(build("y = RandomNormalLike(x)", {"x": X}))
-    assert not warnings_of(lambda: model(X, rng_key=jax.random.key(1)))
-    (message,) = warnings_of(lambda: np.testing.assert_array_equal(run(model), run(model)))
-    assert "rng_key=" in message
-
-
-def test_float64_without_x64_warns_once():
-    model = onnx2jax.load(build("y = Neg(x)", {"x": X.astype(np.float64)}))
-    (message,) = warnings_of(lambda: (model(X), model(X)))
-    assert "jax_enable_x64" in message
-
-
 def test_many_shapes_warn_once():
     model = onnx2jax.load(build("y = Cosh(x)", {"x": X}))
 

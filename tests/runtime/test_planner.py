@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.runtime import plan
+from onnx2jax.runtime import store
 from tests.graphs import agree, assert_same, load, parse, stages
 from tests.models import assert_close, f32, normal, session
 
@@ -39,7 +39,7 @@ def test_any_order_of_values_from_several_threads():
 
 
 def test_plans_that_were_dropped_are_made_again(monkeypatch):
-    monkeypatch.setattr(plan, "MAX_PLANNED_NODES", 60)
+    monkeypatch.setattr(store, "MAX_PLANNED_NODES", 60)
     text = CHAIN.format(name="evictions")
     model, want = load(text), expected(text)
     for i in (0, 1, 2, 0, 7, 1, 7, 2):

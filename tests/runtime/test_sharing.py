@@ -12,8 +12,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import core
-from onnx2jax.runtime import executable, plan
-from onnx2jax.runtime.cache import Cache
+from onnx2jax.runtime import executable, store
 from onnx2jax.runtime.program import Program
 from tests.models import assert_close, build, normal
 
@@ -53,7 +52,7 @@ def test_eight_threads_with_mixed_shapes(eager_switching, staged):
 
 def census():
     gc.collect()
-    kinds = Program, plan.Plans, executable.Executable, core.Node
+    kinds = Program, store.Store, executable.Executable, core.Node
     objects = gc.get_objects()
     return {kind.__name__: sum(type(x) is kind for x in objects) for kind in kinds} | {
         "arrays": len(jax.live_arrays()),
@@ -95,8 +94,8 @@ def test_weights_go_at_once_without_the_cycle_collector(body):
 @pytest.mark.parametrize("body", ["y = Neg(x)", "z = NonZero(x) y = Neg(z)"], ids=["one step", "two steps"])
 @pytest.mark.parametrize("run", [lambda f, x: f(x), lambda f, x: f(x, rng_key=jax.random.key(0))])
 def test_all_models_together_keep_a_bounded_number_of_executables(monkeypatch, body, run):
-    cost = executable.MAX_COMPILED_NODES // executable.MAX_EXECUTABLES
-    monkeypatch.setattr(executable, "EXECUTABLES", Cache(3 * cost))
+    cost = store.MAX_COMPILED_NODES // executable.MAX_EXECUTABLES
+    monkeypatch.setattr(store, "COMPILED", store.Lru(3 * cost))
     jax.random.key(0)  # the first key compiles programs of JAX's own, which must not count
     models, before = [onnx2jax.load(dense(body), optimize=choice) for choice in (False, True)], census()
     for rows in (1, 2, 3, 4, 1):
@@ -107,14 +106,14 @@ def test_all_models_together_keep_a_bounded_number_of_executables(monkeypatch, b
 
 
 def test_a_cache_drops_the_entry_unused_for_longest():
-    cache = Cache(2)
+    cache = store.Lru(2)
     assert [cache.add("a", 1), cache.add("b", 2), cache.add("a", 3), cache.get("a")] == [1, 2, 1, 1]
     cache.add("c", 4)
     assert [cache.get(key) for key in "abc"] == [1, None, 4]
 
 
 def test_a_cache_weighs_its_entries_and_keeps_the_last_whatever_it_costs():
-    cache = Cache(5)
+    cache = store.Lru(5)
     for key, cost in (("a", 2), ("b", 2), ("c", 3)):
         cache.add(key, key, cost)
     assert [cache.get(key) for key in "abc"] == [None, "b", "c"]

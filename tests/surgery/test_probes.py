@@ -5,7 +5,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import InputError
-from onnx2jax.runtime.executable import EXECUTABLES
+from onnx2jax.runtime.store import COMPILED
 from tests.models import assert_close, build, f32, normal, onnxruntime
 
 X, W, V = normal(2, 3), normal(3, 4), normal(4, 3)
@@ -58,11 +58,11 @@ def test_a_new_function_is_not_compiled_and_is_never_stale():
         return np.asarray(t) * scale
 
     edited({"t": lambda t: t})
-    before = len(EXECUTABLES._entries)
+    before = len(COMPILED._entries)
     for value in (2, 3):
         scale[0] = value
         assert_close(edited({"t": edit}), by_hand(np.tanh(H) * scale))
-    assert len(EXECUTABLES._entries) <= before and len(seen) == 2
+    assert len(COMPILED._entries) <= before and len(seen) == 2
 
 
 def test_transformations_reach_what_an_edit_closes_over():

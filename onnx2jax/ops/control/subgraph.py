@@ -36,7 +36,12 @@ def either_type(a: TensorType, b: TensorType) -> TensorType:
 def iteration(index: Value | int) -> Iterator[None]:
     """Gives the body's random operators a stream of their own."""
     scope = core.current_scope()
-    with core.within(replace(scope, key=core.fold_in(core.fold_in(scope.key, scope.stream), index))):
+
+    def own(key: Value) -> Value:
+        return core.fold_in(core.fold_in(key, scope.stream), index)
+
+    seeded_key = None if scope.seeded_key is None else own(scope.seeded_key)
+    with core.within(replace(scope, key=own(scope.key), seeded_key=seeded_key)):
         yield
 
 

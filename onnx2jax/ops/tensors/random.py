@@ -1,4 +1,4 @@
-"""Operators that draw random numbers. A `seed` selects a stream of the call's key: it does not replace it."""
+"""Operators that draw random numbers. A `seed` selects a stream of the call's key, or of a fixed one."""
 
 import struct
 import zlib
@@ -17,8 +17,8 @@ from onnx2jax.ops.registry import Fixed, operator
 def _draw(
     distribution: Literal["normal", "uniform"], shape: Sequence[Size], dtype: DType, seed: float | None
 ) -> Value:
-    """In at least float32: narrower uniform numbers are too coarse to compare with a probability."""
-    stream = 0 if seed is None else zlib.crc32(struct.pack("<d", seed))
+    """Draws in at least float32: narrower uniform numbers are too coarse to compare with a probability."""
+    stream = None if seed is None else zlib.crc32(struct.pack("<d", seed))
     return core.random(distribution, shape, dtypes.at_least_float32(dtype), stream)
 
 

@@ -1,5 +1,6 @@
 """Chooses the bounds at which a stage runs, so that few are compiled and little work is wasted."""
 
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
@@ -23,21 +24,31 @@ _MAX_BUCKETS = 32
 
 
 def rounded_up(size: int) -> int:
-    """To a power of two, or one and a half times one."""
+    """The next size that is a power of two, or one and a half times one."""
     power = 1 << (max(size, _SMALLEST) - 1).bit_length()
     return power * 3 // 4 if size <= power * 3 // 4 and power > _SMALLEST else power
 
 
 class Buckets:
-    """Those of one stage. `work` gives its work at some bounds."""
+    """The buckets of one program, and the policy that adds to them. `work` gives its work at some bounds."""
 
     def __init__(self, work: Callable[[Bucket], float]) -> None:
         self._work = lru_cache(maxsize=1024)(lambda bucket: work(bucket) + _CALL_WORK)
         self._calls = 0
         self._wasted: dict[Bucket, float] = defaultdict(float)  # for want of each bucket
         self.used: list[Bucket] = []
+        self._lock = threading.Lock()
+
+    @staticmethod
+    def linear(overhead: int) -> "Buckets":
+        """Buckets for one size, of a program whose fixed work is that of `overhead` elements."""
+        return Buckets(lambda bucket: bucket[0] * _CALL_WORK / overhead)
 
     def choose(self, sizes: Bucket) -> Bucket:
+        with self._lock:
+            return self._choose(sizes)
+
+    def _choose(self, sizes: Bucket) -> Bucket:
         self._calls += 1
         own = tuple(map(rounded_up, sizes))
         is_eager = self._calls <= _EAGER_CALLS and len(self.used) < _EAGER_BUCKETS
@@ -54,12 +65,12 @@ class Buckets:
         return best
 
     def _covering(self, own: Bucket) -> Bucket:
-        """One that also serves all earlier calls, so that several symbols need not try every combination."""
+        """A bucket that also serves all earlier calls, so that several symbols need not try every combination."""
         cover = tuple(map(max, own, *self.used))
         return cover if self._work(cover) <= _INTOLERABLE * self._work(own) else own
 
     def _add(self, own: Bucket) -> Bucket:
-        """A bound that costs next to nothing is raised, for later calls."""
+        """Adds a bucket. A bound that costs next to nothing is raised, for later calls."""
         bucket, limit = own, _FREE * self._work(own)
         while True:
             before = bucket

@@ -5,7 +5,6 @@ model can be padded. A call whose result in a bucket is not valid is repeated ex
 """
 
 import threading
-import weakref
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,20 +13,19 @@ from typing import TypeAlias
 import jax
 
 from onnx2jax import core
-from onnx2jax.core import Graph, TensorType
-from onnx2jax.runtime.bounded.graphs import Forms, expand_bounded
+from onnx2jax.core import TensorType
+from onnx2jax.runtime.bounded.program import Forms, expand_bounded
 from onnx2jax.runtime.bounded.staged import StagedModel
-from onnx2jax.runtime.cache import Cache
-from onnx2jax.runtime.executable import execute
-from onnx2jax.runtime.inputs import KEY, Arguments, Signature, Tensor, is_sharded
-from onnx2jax.runtime.plan import Plans
+from onnx2jax.runtime.inputs import Signature, is_sharded
+from onnx2jax.runtime.keys import Slots
 from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.store import Lru
 from onnx2jax.runtime.weights import Weights
 
 EXACT_FIRST = 2
 # A size earns an exact program when so many of the latest calls in buckets had it.
 RETURNS, _LATEST = 8, 64
-_MAX_PATTERNS = 16
+_MAX_PATTERNS, _MAX_EXACT = 16, 1024
 _MAX_VARIANTS = 4  # of one pattern, where an operator chooses by a size
 # Once so many more results were not valid than were, only one call in so many still tries a bucket.
 _MAX_FAILURES = 8
@@ -97,72 +95,58 @@ class _Axes:
         return tuple(forms), sizes
 
 
-class Direct:
-    """What the calls of a model have shown so far."""
+class DirectCalls:
+    """Chooses between an exact plan and buckets, by what the calls of a model have shown so far."""
 
     def __init__(self) -> None:
         self.obstacle: str | None = None  # why the model could not be padded, the last time that it was tried
         self._lock = threading.RLock()
-        self._axes, self._exact = _Axes(), 0
-        # The latest calls in buckets, each with all the sizes that it found.
-        self._latest = deque[tuple[Signature, Hashable]](maxlen=_LATEST)
-        self._unsettled: set[Signature] = set()  # their exact plans lacked what the data asked for
-        self._earned: set[Signature] = set()
-        self._patterns: Cache[tuple[Forms, bool], _Pattern] = Cache(_MAX_PATTERNS)
+        self._axes, self._plans = _Axes(), 0
+        self._exact: Lru[Signature, list[None]] = Lru(_MAX_EXACT)  # with an item for each time it was planned
+        self._latest = deque[tuple[Signature, Hashable]](maxlen=_LATEST)  # in buckets, with the sizes found
+        self._patterns: Lru[tuple[Forms, bool], _Pattern] = Lru(_MAX_PATTERNS)
 
-    def skips_plan(self, signature: Signature) -> bool:
-        """Whether the exact plan would likely run a stage in vain."""
-        return bool(self._unsettled) and signature in self._unsettled
+    def note_planning(self, signature: Signature) -> None:
+        """Counts an exact plan. A signature that needs a second has sizes that depend on data."""
+        with self._lock:
+            self._plans += 1
+            self._exact.add(signature, []).append(None)
 
-    def call(
-        self, program: Program, weights: Weights, arguments: Arguments, has_key: bool, *, has_plan: bool
+    def run_in_buckets(
+        self, program: Program, weights: Weights, signature: Signature, slots: Slots
     ) -> Sequence[object] | None:
-        """For a call that has no exact plan, or none for its data. None means that it should get one."""
-        signature = arguments.signature
+        """The outputs of a call, or None if it should run exactly."""
+        if (plans := self._exact.get(signature)) is not None and len(plans) < 2:
+            return None
         if jax.debug_nans.value or jax.debug_infs.value:  # JAX would stop at what the padding holds
             return None
-        if weights.is_sharded or any(map(is_sharded, arguments.arrays.values())):
+        if weights.is_sharded or any(map(is_sharded, slots.values())):
             return None
         with self._lock:
             forms, sizes = self._axes.symbolic(signature)
-            if self._exact < EXACT_FIRST or signature in self._earned:
-                self._earned.discard(signature)
-                self._exact += 1
+            if self._plans < EXACT_FIRST:
                 return None
             pattern = self._patterns.add((forms, signature[1]), _Pattern(forms))
-
-        def run(graph: Graph, inputs: Sequence[Tensor]) -> Sequence[jax.Array]:
-            return execute(program, graph, weights, inputs, {})
-
-        outputs = None
         try:
-            if (model := pattern.variant(program, sizes)) is not None:
-                if KEY in model.slots and not has_key:
-                    program.warn_of_noise()
-                with jax.core.eval_context():
-                    outputs = model.run(arguments.arrays, weights.arrays, sizes, run)
-                pattern.failures = max(pattern.failures + (1 if outputs is None else -1), 0)
+            model = pattern.variant(program, sizes)
+            with jax.core.eval_context():
+                outputs = None if model is None else model.run(program, weights, slots, sizes)
+        except core.InputError:  # the call lacks a key
+            raise
         except core.Error as error:
             self.obstacle, pattern.is_exact = str(error), True
-        with self._lock:
-            self._unsettled.discard(signature)
-            if outputs is not None:
-                self._note(signature, tuple(sizes.values()), has_plan)
+            return None
+        if model is not None:
+            pattern.failures = max(pattern.failures + (1 if outputs is None else -1), 0)
+        if outputs is not None:
+            self._note(signature, tuple(sizes.values()))
         return outputs
 
-    def _note(self, signature: Signature, found: Hashable, has_plan: bool) -> None:
-        self._latest.append((signature, found))
-        own = [sizes for other, sizes in self._latest if other == signature][-RETURNS:]
-        if own.count(found) == RETURNS:
-            self._earned.add(signature)
-            self._latest = deque((x for x in self._latest if x[0] != signature), maxlen=_LATEST)
-        elif has_plan:
-            self._unsettled = {signature, *(other for other, _ in self._latest if other in self._unsettled)}
-
-
-_DIRECT: weakref.WeakKeyDictionary[Plans, Direct] = weakref.WeakKeyDictionary()
-
-
-def direct_calls(program: Program) -> Direct:
-    """Shared, as plans are, by all models with one digest."""
-    return _DIRECT.get(program.plans) or _DIRECT.setdefault(program.plans, Direct())
+    def _note(self, signature: Signature, found: Hashable) -> None:
+        with self._lock:
+            self._latest.append((signature, found))
+            if [sizes for other, sizes in self._latest if other == signature][-RETURNS:].count(
+                found
+            ) == RETURNS:
+                self._exact.add(signature, []).clear()
+                self._latest = deque((x for x in self._latest if x[0] != signature), maxlen=_LATEST)

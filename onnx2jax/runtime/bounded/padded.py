@@ -80,7 +80,7 @@ class Padded:
             )
         if not self.valid:
             raise DynamicShapeError(
-                "the result is not valid: a size passed its bound, or the model cannot run on these sizes. "
+                "the result is not valid: a size passed its bound, or the model cannot run on these inputs. "
                 "Raise the bound with load(..., bounds=...), or call the model directly to see any error"
             )
         shape = tuple(int(self.sizes.get(axis, size)) for axis, size in enumerate(self.data.shape))
@@ -98,7 +98,7 @@ class Padded:
     def tree_unflatten(
         cls, axes: Sequence[int], children: tuple[object, Sequence[object], object]
     ) -> "Padded":
-        """Unchecked, since a transformation may put anything in a leaf."""
+        """Rebuilds one with no checks, since a transformation may put anything in a leaf."""
         padded, (data, sizes, valid) = object.__new__(cls), children
         vars(padded).update(data=data, sizes=dict(zip(axes, sizes, strict=True)), valid=valid)
         return padded

@@ -4,7 +4,6 @@ NumPy does it where it can, since JAX compiles a program for each shape. An arra
 a program all the same: a copy to the host would make every call wait for the device.
 """
 
-from collections.abc import Callable
 from functools import partial
 from math import prod
 from operator import lt
@@ -13,25 +12,31 @@ import jax
 import numpy as np
 
 from onnx2jax.core.dtypes import Array, DType
-from onnx2jax.runtime.cache import Cache
 from onnx2jax.runtime.inputs import Tensor, is_on_accelerator
+from onnx2jax.runtime.store import Store
 
 _ALIGNMENT = 64  # bytes
 _Shape = tuple[int, ...]
-_PROGRAMS: Cache[tuple[_Shape, _Shape], Callable[[Tensor], jax.Array]] = Cache(4096)
+_RESIZERS = Store()  # owns the programs that resize on a device, which serve all models
 
 
 def refitted(x: Tensor, shape: _Shape, *, through_host: bool = False) -> Tensor:
-    """Cropped at the end of each axis, or extended with zeros. A committed array stays on its device."""
+    """Crops the end of each axis, or extends it with zeros. A committed array stays where it is."""
     if x.shape == shape:
         return x
-    if not through_host and is_on_accelerator(x):
-        key = x.shape, shape
-        return (_PROGRAMS.get(key) or _PROGRAMS.add(key, jax.jit(partial(_resize, shape))))(x)
+    is_split = isinstance(x, jax.Array) and not (x.is_fully_replicated and x.is_fully_addressable)
+    if is_split or (not through_host and is_on_accelerator(x)):
+        resize = _RESIZERS.compiled((x.shape, shape), lambda: jax.jit(partial(_resize, shape)), lambda: 16)
+        resized: jax.Array = resize(x)
+        return resized
     corner = tuple(slice(min(pair)) for pair in zip(x.shape, shape, strict=True))
     result = _aligned(shape, x.dtype, zeroed=any(map(lt, x.shape, shape)))
     result[corner] = np.asarray(x)[corner]
-    return jax.device_put(result, *x.devices()) if isinstance(x, jax.Array) and x.committed else result
+    if not isinstance(x, jax.Array) or not x.committed:
+        return result
+    with jax.enable_x64(True):  # which keeps the type
+        placed: jax.Array = jax.device_put(result, x.sharding)
+        return placed
 
 
 def cropped(x: Tensor, shape: _Shape, *, through_host: bool = False) -> jax.Array:
@@ -42,11 +47,11 @@ def cropped(x: Tensor, shape: _Shape, *, through_host: bool = False) -> jax.Arra
 
 def _resize(shape: _Shape, x: jax.Array) -> jax.Array:
     amounts = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
-    return jax.lax.pad(x, np.zeros((), x.dtype), amounts)
+    return jax.lax.pad(x, jax.numpy.zeros_like(x, shape=()), amounts)
 
 
 def _aligned(shape: _Shape, dtype: DType, *, zeroed: bool) -> Array:
-    """On a CPU, JAX uses such an array in place, which saves a copy."""
+    """A new array with the alignment at which JAX on a CPU uses it in place, which saves a copy."""
     size = prod(shape) * dtype.itemsize
     room = (np.zeros if zeroed else np.empty)(size + _ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, room, -room.ctypes.data % _ALIGNMENT)

@@ -1,10 +1,6 @@
 """Runs a direct call at bounds: it pads the inputs, runs each stage in a bucket, and crops the outputs."""
 
-import threading
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from typing import TypeAlias
+from collections.abc import Mapping
 
 import jax
 import numpy as np
@@ -12,69 +8,43 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import Graph, Undecided, Value
 from onnx2jax.core.dtypes import Array
-from onnx2jax.lowering.types import runtime_dtype
-from onnx2jax.padding import TYPICAL, Bounds, Definitions, KnownSizes, Stage, pad_graph, split_into_stages
+from onnx2jax.padding import TYPICAL, Bounds, Definitions, KnownSizes, Stage, split_into_stages
 from onnx2jax.runtime.bounded.buckets import Bucket, Buckets
-from onnx2jax.runtime.bounded.graphs import BoundedModel, exposed
+from onnx2jax.runtime.bounded.program import BoundedModel, BoundedProgram, exposed
 from onnx2jax.runtime.bounded.resizing import cropped, refitted
-from onnx2jax.runtime.inputs import Slot, Tensor, is_on_accelerator
-
-# Runs a static graph on its inputs.
-Execute: TypeAlias = Callable[[Graph, Sequence[Tensor]], Sequence[jax.Array]]
-
-
-@dataclass(frozen=True)
-class _Compiled:
-    graph: Graph
-    limits: Sequence[int]  # the bound of each symbol that the stage is given
-
-    @cached_property
-    def _validity(self) -> Graph | None:
-        """Whether a result is valid, if only sizes and integer weights, such as positions, decide that."""
-        graph = Graph(self.graph.inputs[-1:], self.graph.outputs[-1:])
-        sources = (node for node in graph.nodes if isinstance(node.op, core.Parameter | core.Weight))
-        is_known = all(not x.varies and core.dtypes.is_integer(x.outputs[0].dtype) for x in sources)
-        return graph if is_known else None
-
-    def foresee(self, sizes: Array, weights: Mapping[str, Tensor]) -> Array | None:
-        """Whether the result will be valid, if the host can tell. JAX keeps its copy of a weight."""
-        if (graph := self._validity) is None:
-            return None
-        given = {
-            node.outputs[0]: np.asarray(jax.device_get(weights[node.op.name]), node.op.type.dtype)
-            for node in graph.nodes
-            if isinstance(node.op, core.Weight)
-        }
-        given[graph.inputs[0]] = sizes.astype(np.int64)
-        return core.evaluate_in_numpy(graph.outputs, given, lambda _: True).get(graph.outputs[0])
+from onnx2jax.runtime.executable import run_directly
+from onnx2jax.runtime.inputs import Tensor, is_on_accelerator
+from onnx2jax.runtime.keys import Slots
+from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.weights import Weights
 
 
 class _BucketedStage:
+    """A stage, with a bounded program for each of its buckets."""
+
     def __init__(self, stage: Stage, definitions: Definitions, other_work: float) -> None:
         def bounds(bucket: Bucket) -> Bounds:
             return Bounds(dict(zip(stage.bucketed, bucket, strict=True)), definitions)
 
         self.stage, self._bounds = stage, bounds
         self._buckets = Buckets(lambda bucket: stage.work.at(bounds(bucket)) + other_work)
-        self._compiled: dict[Bucket, _Compiled] = {}
-        self._lock = threading.Lock()
+        self._programs: dict[Bucket, BoundedProgram] = {}
 
-    def padded(self, sizes: Mapping[str, int]) -> _Compiled:
+    def program(self, sizes: Mapping[str, int]) -> BoundedProgram:
         stage = self.stage
-        with self._lock:
-            bucket = self._buckets.choose(tuple(sizes[name] for name in stage.bucketed))
-            if bucket not in self._compiled:
-                bounds = self._bounds(bucket)
-                graph = pad_graph(
-                    stage.graph, stage.symbols, stage.claims, bounds, has_float64=jax.enable_x64.value
-                )
-                self._compiled = {x: self._compiled[x] for x in self._buckets.used if x in self._compiled}
-                self._compiled[bucket] = _Compiled(graph, list(map(bounds.of, stage.symbols)))
-            return self._compiled[bucket]
+        bucket = self._buckets.choose(tuple(sizes[name] for name in stage.bucketed))
+        if (found := self._programs.get(bucket)) is None:
+            found = BoundedProgram(
+                stage.graph, stage.symbols, stage.claims, self._bounds(bucket), zero_outputs=False
+            )
+            self._programs = {x: y for x, y in self._programs.items() if x in self._buckets.used} | {
+                bucket: found
+            }
+        return found
 
 
 class StagedModel:
-    """One expansion on bounded sizes. The host checks those guards that the inputs' sizes decide."""
+    """A bounded model, cut into stages. The host checks those guards that the inputs' sizes decide."""
 
     def __init__(self, model: BoundedModel, typical: Mapping[str, int]) -> None:
         guarded, self.model = model.guarded, model
@@ -93,12 +63,11 @@ class StagedModel:
             _BucketedStage(x, guarded.definitions, sum(works) - own)
             for x, own in zip(stages, works, strict=True)
         ]
-        self.slots = {model.slots[x] for stage in stages for x in stage.graph.inputs if x in model.slots}
 
     def check(self, sizes: Mapping[str, int]) -> None:
         """Pads every stage, and so raises what a call would."""
         for each in self._stages:
-            each.padded({name: sizes.get(name, TYPICAL) for name in each.stage.bucketed})
+            _ = each.program({name: sizes.get(name, TYPICAL) for name in each.stage.bucketed}).graph
 
     def serves(self, sizes: Mapping[str, int]) -> bool:
         known = KnownSizes(sizes, self.model.guarded.definitions)
@@ -110,29 +79,25 @@ class StagedModel:
             return False
 
     def run(
-        self,
-        inputs: Mapping[Slot, Tensor],
-        weights: Mapping[str, Tensor],
-        sizes: dict[str, int],
-        execute: Execute,
+        self, program: Program, weights: Weights, slots: Slots, sizes: dict[str, int]
     ) -> list[object] | None:
         """The model's outputs, or None if the result is not valid. It adds the sizes that it finds.
 
         With inputs on an accelerator, it waits only for what depends on their data.
         """
-        arrays = {x: inputs[slot] for x, slot in self.model.slots.items()}
+        arrays = {x: slots[slot] for x, slot in self.model.slots.items()}
         stays = any(map(is_on_accelerator, arrays.values()))
         for each in self._stages:
-            stage, compiled = each.stage, each.padded(sizes)
-            values = [sizes[name] for name in stage.symbols]
-            if any(size > limit for size, limit in zip(values, compiled.limits, strict=True)):
-                return None
-            pairs = zip(stage.graph.inputs, compiled.graph.inputs, strict=False)
+            stage, bounded = each.stage, each.program(sizes)
+            pairs = zip(stage.graph.inputs, bounded.graph.inputs, strict=False)
             given = [refitted(arrays[x], core.static(stored.shape)) for x, stored in pairs]
-            real = np.array(values, runtime_dtype(core.dtypes.INT64))
-            *results, valid = execute(compiled.graph, [*given, jax.device_put(real) if stays else real])
-            foreseen = compiled.foresee(real, weights) if stays else None
-            if not (np.asarray(valid) if foreseen is None else foreseen):
+            real = np.array([min(sizes[name], 2**31 - 1) for name in stage.symbols], np.int32)
+            executable = bounded.executable(program.store, program.options)
+            (*results, valid), fault = run_directly(executable, weights, [*given, real])
+            foreseen = _foresee(bounded.graph, real, weights.arrays) if stays else None
+            if not np.asarray(valid if foreseen is None else foreseen) or (
+                fault is not None and fault.item()
+            ):
                 return None
             arrays.update(zip(stage.graph.outputs, results, strict=True))
             found = [int(np.asarray(x)) for x in results[len(results) - len(stage.finds) :]]
@@ -145,6 +110,17 @@ class StagedModel:
             for y in self.model.outputs
         ]
         return list(self.model.structure.unflatten(outputs))
+
+
+def _foresee(padded: Graph, sizes: Array, weights: Mapping[str, Tensor]) -> Array | None:
+    """Whether a result will be valid, if only sizes and integer weights, such as positions, decide that."""
+    given, valid = {padded.inputs[-1]: sizes}, padded.outputs[-1]
+    for node in core.ancestors([valid], given):
+        if isinstance(node.op, core.Weight) and core.dtypes.is_integer(node.op.type.dtype):
+            given[node.outputs[0]] = np.asarray(jax.device_get(weights[node.op.name]), node.op.type.dtype)
+        elif isinstance(node.op, core.Weight | core.Parameter):
+            return None
+    return core.evaluate_in_numpy([valid], given, lambda _: True).get(valid)
 
 
 def _can_compute(known: KnownSizes, claim: Value) -> bool:

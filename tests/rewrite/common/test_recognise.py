@@ -64,5 +64,5 @@ def test_what_a_file_means_is_found(body, want):
     proto = build(body, {"x": x}, {k: np.float32(v) for k, v in NUMBERS.items()}, opset=17)
     model = onnx2jax.load(proto)
     model(x)
-    (graph,) = model._program.plans.graphs.values()
+    (graph,) = model._program.store.graphs.values()
     assert meanings(apply_rewrite(graph, recognise, CPU)) == [want] * (want is not None)

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.runtime.bounded.direct import RETURNS, direct_calls
-from onnx2jax.runtime.executable import EXECUTABLES
+from onnx2jax.runtime.bounded.direct import RETURNS, DirectCalls
+from onnx2jax.runtime.executable import Executable
+from onnx2jax.runtime.store import COMPILED
 from tests.graphs import assert_same, load, parse, stages
 from tests.models import assert_close, build, f32, normal, session
 from tests.padded import in_buckets
@@ -21,7 +22,12 @@ POSITIVE = """g (float[n] x) => (float[?] y) <float zero = {0}> {
 
 
 def programs(model):
-    return sum(key.owner() is model._program.plans for key in list(EXECUTABLES._entries))
+    entries = dict(COMPILED._entries).items()
+    return sum(owner() is model._program.store and isinstance(x, Executable) for (owner, _), (x, _) in entries)
+
+
+def direct_calls(program):
+    return program.store.planned(DirectCalls, DirectCalls)
 
 
 def stream(text, calls, **options):
@@ -160,12 +166,6 @@ def test_traces_and_gradients_stay_exact():
 def test_debugging_nans_does_not_stop_at_the_padding():
     with jax.debug_nans(True):
         stream("g (float[n] x) => (float[n] y) { y = Div(x, x) }", [[normal(n)] for n in (2, 3, 5)])
-
-
-def test_a_committed_input_keeps_its_device():
-    model, device = stream(SOFTMAX, [[normal(3, m)] for m in (2, 3)]), jax.devices()[-1]
-    y = model(jax.device_put(normal(3, 5), device))
-    assert y.committed and y.devices() == {device}
 
 
 def test_threads_and_pickles_share_the_buckets():

@@ -1,6 +1,5 @@
 """The axes that are free in name only, such as a cache's head size where the file has a symbol for it."""
 
-import weakref
 from collections import ChainMap
 from collections.abc import Collection, Mapping
 from contextlib import suppress
@@ -12,8 +11,6 @@ from onnx2jax.expand import Operators, SymbolicExpansion
 from onnx2jax.reader import OnnxGraph, OnnxNode
 from onnx2jax.runtime.program import Program
 
-_FOUND: weakref.WeakKeyDictionary[Program, dict[str, int]] = weakref.WeakKeyDictionary()
-
 
 def implied_sizes(program: Program) -> dict[str, int]:
     """The inputs' symbols that the operators force to one number.
@@ -21,9 +18,7 @@ def implied_sizes(program: Program) -> dict[str, int]:
     A size that may be 1 or another, as in a broadcast, is not forced. Nor is one that only a loop or a branch
     needs, unless a flag among the inputs picks that branch, as in a merged decoder.
     """
-    if program not in _FOUND:
-        _FOUND[program] = _find(program)
-    return dict(_FOUND[program])
+    return dict(program.store.planned(implied_sizes, lambda: _find(program)))
 
 
 def _find(program: Program) -> dict[str, int]:
@@ -37,7 +32,7 @@ def _find(program: Program) -> dict[str, int]:
 
 
 class _Listening(SymbolicExpansion):
-    """It collects in `zeros` the sizes that shape rules need to be 0."""
+    """An expansion that collects in `zeros` the sizes that shape rules need to be 0."""
 
     def __init__(self, custom: Operators) -> None:
         super().__init__(custom)
@@ -60,7 +55,7 @@ def _is_input(item: Item | None) -> bool:
 
 
 def _solve(zeros: Collection[Dim]) -> dict[str, int]:
-    """Each solved symbol may settle others. One that is given two values, by two branches, stays free."""
+    """Finds the symbols that make these sizes 0. One that two branches give two values stays free."""
     known: dict[str, int] = {}
     while True:
         roots: dict[str, set[int]] = {}

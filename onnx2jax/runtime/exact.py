@@ -1,0 +1,78 @@
+"""Runs a call on its exact sizes, by walking its plan."""
+
+from collections.abc import Sequence
+
+import jax
+
+from onnx2jax.core import Node, ShapeError, Undecided
+from onnx2jax.runtime import faults
+from onnx2jax.runtime.edits import Chains, edited
+from onnx2jax.runtime.executable import executable_for, run_checked, run_traced
+from onnx2jax.runtime.host import refuse_trace, run_on_host
+from onnx2jax.runtime.inputs import Arguments, Tensor, is_traced
+from onnx2jax.runtime.keys import Slots
+from onnx2jax.runtime.plan import Edit, Position, Step, following
+from onnx2jax.runtime.planner import Planner
+from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.weights import Weights
+
+
+class ExactRun:
+    """The state of one call. Where it leaves the known plan, the planner takes over and adds steps."""
+
+    def __init__(
+        self,
+        program: Program,
+        weights: Weights,
+        arguments: Arguments,
+        slots: Slots,
+        edits: Chains | None = None,
+    ) -> None:
+        self.program, self.weights, self.arguments, self.slots = program, weights, arguments, slots
+        self.steps: list[Step] = []
+        self.has_planned = False
+        self._edits = edits or {}
+        self._trail: list[Position] = [arguments.signature]
+        self._faults: list[tuple[jax.Array, Sequence[Node]]] = []  # traced codes, each with its checks
+
+    def outputs(self) -> Sequence[object]:
+        while isinstance(ending := following(self.program.store, self._trail[-1]), Step | Edit):
+            self._run(ending)
+        if ending is None:
+            self.has_planned = True
+            try:
+                ending = Planner(self.program, self.arguments, self.slots, self._trail, self._run).plan()
+            except Undecided as error:
+                advice = "This cannot be exported with symbolic sizes: fix that axis, or give it a constraint"
+                raise ShapeError(f"{error}. {advice}") from None
+        outputs = [assemble(self.slots) for assemble in ending]
+        return faults.marked_outputs(outputs, self._faults) if self._faults else outputs
+
+    def _run(self, step: Step | Edit) -> None:
+        slots, arguments = self.slots, self.arguments
+        if isinstance(step, Edit):
+            slots[step.output] = edited(step, self._edits, slots[step.input], self.program.options.context)
+            self._trail.append((step, arguments.type_of(slots[step.output], step.dtype)))
+            return
+        slots.update(step.constants)
+        inputs = [slots[slot] for slot in step.inputs]
+        has_tracers = bool(arguments.sizes) or any(map(is_traced, inputs))
+        if step.on_host and has_tracers:
+            refuse_trace(self.program, step.graph)
+        results = (
+            run_on_host(step.graph, inputs) if step.on_host else self._execute(step, inputs, has_tracers)
+        )
+        slots.update(zip(step.outputs, results, strict=True))
+        self.steps.append(step)
+        self._trail.append((step, step.outcome(results)))
+
+    def _execute(self, step: Step, inputs: Sequence[Tensor], has_tracers: bool) -> Sequence[Tensor]:
+        store, options, weights = self.program.store, self.program.options, self.weights
+        executable = executable_for(store, options, step.graph)
+        if has_tracers or (
+            weights.is_traced and any(is_traced(weights.arrays[x]) for x in step.graph.weights)
+        ):
+            outputs, fault = run_traced(store, executable, weights, inputs, self.arguments.sizes)
+            self._faults += [] if fault is None else [(fault, executable.checks)]
+            return outputs
+        return run_checked(store, options, executable, weights, inputs)
