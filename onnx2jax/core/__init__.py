@@ -198,7 +198,7 @@ from onnx2jax.core.reduction import (
     sort,
     top_k,
 )
-from onnx2jax.core.runtime_checks import Check, check, holds_check
+from onnx2jax.core.runtime_checks import Check, check, check_index, check_range, holds_check
 from onnx2jax.core.scope import (
     Resolver,
     Scope,

@@ -8,11 +8,12 @@ import numpy as np
 
 from onnx2jax.core.checks import check_shape, common_dtype, common_shape, normalize_axis
 from onnx2jax.core.dim import Shape, Size, exceeds
-from onnx2jax.core.dtypes import INT64, Array, DType, is_signed
+from onnx2jax.core.dtypes import INT32, Array, DType, is_signed
 from onnx2jax.core.elementwise import broadcast_together, check_kind, clip, convert, equal, where
 from onnx2jax.core.errors import ShapeError
-from onnx2jax.core.graph import Op, TensorType, Value, apply, holds_dims
+from onnx2jax.core.graph import Op, TensorType, Value, apply
 from onnx2jax.core.layout import along, replaced, reshape, unsqueeze
+from onnx2jax.core.runtime_checks import check_range, is_in_range
 from onnx2jax.core.sources import iota
 
 ScatterMode: TypeAlias = Literal["set", "add", "mul", "max", "min"]
@@ -40,7 +41,8 @@ class Gather(Op):
     """x[..., i, j, ...]: index tensors of one shape select along consecutive axes from `axis`.
 
     The first `batch` axes of x and of the indices are paired. A negative or too large index
-    gives NaN, or an integer type's extreme, unless `in_range` promises that there is none.
+    gives NaN, or an integer type's extreme, unless `in_range` promises that there is none. An index
+    that comes from the model is checked first: see `wrap_index`.
     """
 
     axis: int
@@ -122,7 +124,7 @@ class DynamicUpdate(Op):
 def gather(
     x: Value, indices: Sequence[Value], axis: int = 0, *, batch: int = 0, in_range: bool = False
 ) -> Value:
-    """See Gather. The indices are broadcast together."""
+    """Builds a Gather, from indices that are broadcast together."""
     return apply(Gather(normalize_axis(axis, x.rank), batch, in_range), x, *broadcast_together(*indices))
 
 
@@ -135,22 +137,21 @@ def scatter(
     batch: int = 0,
     mode: ScatterMode = "set",
 ) -> Value:
-    """See Scatter. The indices are broadcast together."""
+    """Builds a Scatter, from indices that are broadcast together."""
     return apply(
         Scatter(normalize_axis(axis, x.rank), batch, mode), x, updates, *broadcast_together(*indices)
     )
 
 
 def wrap_index(index: Value, size: Size) -> Value:
-    """An index that may count from the end, as one that does not. A known one must be in range."""
+    """An index that may count from the end, as one that does not. It is checked to be in range."""
     check_kind("indexing", index.type, "i")
-    if index.data is not None and not holds_dims(index) and isinstance(size, int):
-        wrong = index.data[(index.data.astype(INT64) < -size) | (index.data.astype(INT64) >= size)]
-        if wrong.size:
-            raise ShapeError(f"index {wrong[0]} is out of range for an axis of size {size}")
+    if is_in_range(index, 0, size):
+        return index
+    index = check_range(index, -size, size, f"index {{}} is out of range for an axis of size {size}")
     if not is_signed(index.dtype):
         return index
-    index = index if index.dtype.itemsize >= 4 else convert(index, INT64)
+    index = index if index.dtype.itemsize >= 4 else convert(index, INT32)
     # Only the negative side is summed, so that the sum provably fits wherever the index does.
     negative = index if index.data is not None else clip(index, -size - 1, -1)
     return where(index < 0, negative + size, index)

@@ -106,6 +106,8 @@ class _Forms:
             return self._all_widened(exact, node.outputs)
         results = core.rebuild(node, operands, core.keep_all)
         low, clamped = self._partly(node, operands)
+        if clamped is None and not _fits(node.outputs[0], ranges):
+            clamped = self._saturating_sum(node, operands, ranges)
         for old, y in zip(node.outputs, results, strict=True):
             if _fits(old, ranges):
                 if (either := clamped if low is None else low) is not None:
@@ -190,6 +192,21 @@ class _Forms:
             return core.apply(op, *(table[x] if i in data else x for i, x in enumerate(operands)))
 
         return form(self.low, _WRAPPING), form(self.clamped, _MONOTONE)
+
+    def _saturating_sum(self, node: Node, operands: Sequence[Value], ranges: Ranges) -> Value | None:
+        """The clamped form of a sum or a difference of two numbers that fit, such as a position plus 1."""
+        op, limits = node.op, whole_range(INT32)
+        if not (
+            isinstance(op, core.Binary) and op.name in ("add", "sub") and operands[0].dtype == dtypes.INT64
+        ):
+            return None
+        if not all(_fits(x, ranges) for x in node.inputs):
+            return None
+        a, b = (self.low[x] for x in operands)
+        down, up = core.minimum(b, 0), core.maximum(b, 0)
+        if op.name == "add":
+            return core.clip(a, limits.low - down, limits.high - up) + b
+        return core.clip(a, limits.low + up, limits.high + down) - b
 
     def _with_bodies(self, node: Node, operands: Sequence[Value], ranges: Ranges) -> Sequence[Value]:
         """A state, a slice or a result crosses the edge of a body in 32 bits if its range fits."""

@@ -146,8 +146,10 @@ def _growth(new: Value, old: Value, ranges: Ranges, depth: int) -> tuple[Interva
         return ZERO, None
     options: list[tuple[Interval | None, Interval | None]] = []
     match new if depth and ranges.is_computed(new) else None:
-        case Value(core.Reshape() | core.Check() | core.Barrier(), (x, *_)):
+        case Value(core.Reshape() | core.Check() | core.Barrier() | core.Gather() | core.Slice(), (x, *_)):
             return _growth(x, old, ranges, depth - 1)
+        case Value(core.Sort(), operands):
+            return _growth(operands[new.node.outputs.index(new)], old, ranges, depth - 1)
         case Value(core.Binary("add" | "sub" as name), (a, b)):
             for x, change in ((a, ranges[b]), (b, ranges[a])) if name == "add" else ((a, -ranges[b]),):
                 step, fresh = _growth(x, old, ranges, depth - 1)

@@ -23,3 +23,11 @@ def zero(dtype: dtypes.DType) -> Value:
 def fit_axis(x: Value, axis: int, size: Size, filling: float = 0) -> Value:
     """`x` cut or padded at the end of `axis`, to `size`."""
     return core.pad_axis(x, axis, 0, size - x.shape[axis], filling)
+
+
+def check_lengths(name: str, lengths: Value, most: Size) -> Value:
+    """The lengths, with a check that each is from 0 to `most`."""
+    lengths = core.check_range(lengths, 0, most + 1, f"{name} holds {{}}, but must be from 0 to {most}")
+    if lengths.data is not None or lengths.dtype != dtypes.INT64:
+        return lengths
+    return core.clip(lengths, 0, most)  # so that arithmetic on them provably fits in 32 bits

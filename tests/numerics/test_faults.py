@@ -54,6 +54,20 @@ def test_a_proved_check_costs_nothing():
     assert len(discharge_checks(graph_of(below(best, 4)))[1]) == 1
 
 
+def test_positions_that_come_from_sizes_need_no_check_on_any_size():
+    x = tensor(m, n)
+    rows, columns = core.broadcast_together(core.iota(m)[:, None], core.argmax(x, 1)[:, None])
+    pairs = core.stack([rows, columns], -1)
+    lookups = [
+        core.take(x, pairs[..., 0], 0),
+        core.take(x, pairs[..., 1], 1),
+        core.take(x, core.iota(m - 1) + 1),
+    ]
+    assert not count(graph_of(*lookups), core.Check)
+    for wrong in (pairs[..., 1], core.iota(m) + 1, core.top_k(x, 1)[1]):
+        assert count(graph_of(core.take(x, wrong, 0)), core.Check)
+
+
 def test_equal_checks_are_made_once():
     x = tensor(3, dtype=INT64)
     plain, checks = discharge_checks(graph_of(below(x + 1, 5), below(x + 1, 5), below(x + 1, 6)))

@@ -6,7 +6,7 @@ from onnx2jax import core
 from onnx2jax.core import TensorType, dtypes
 from onnx2jax.core.dtypes import BOOL, INT32, INT64
 from onnx2jax.lowering import Context, evaluate
-from onnx2jax.numerics import narrow_integers
+from onnx2jax.numerics import discharge_checks, narrow_integers
 from onnx2jax.numerics.ranges import NARROW, find_ranges
 from tests.numerics.integer_graphs import random_graph
 from tests.padding.graphs import guarded, m, n, padded_graph
@@ -21,6 +21,10 @@ def ids(*shape):
 
 def wide_values(graph):
     return [y for node in graph.all_nodes() for y in node.outputs if y.dtype in NARROW]
+
+
+def checked_and_narrowed(graph, narrow_weights=False):
+    return narrow_integers(discharge_checks(graph)[0], narrow_weights=narrow_weights)
 
 
 def compiled(graph):
@@ -94,6 +98,7 @@ ORDINARY = {
     "a sum that is cast to 32 bits": lambda: core.reduce_sum(ids(2, 8), 1) - 1,
     "an index from a float": lambda: core.take(tensor(5), core.convert(tensor(3), INT64)),
     "a remainder": lambda: core.convert(core.binary("rem", ids(3), 1000) * 1000, dtypes.FLOAT32),
+    "positions after a start": lambda: core.take(tensor(9), ids() + core.iota(3)),
     "a window": lambda: core.dynamic_slice(tensor(9), 0, ids(), 2),
     "a while loop with a limit": lambda: core.convert(counted_while(ids()), dtypes.FLOAT32),
     "a masked scan": lambda: core.convert(masked_scan(), dtypes.FLOAT32),
@@ -104,7 +109,7 @@ ORDINARY = {
 def test_an_ordinary_graph_keeps_no_64_bit_value(name):
     y = ORDINARY[name]()
     graph = graph_of(core.convert(y, INT32) if y.dtype == INT64 else y)
-    assert not wide_values(narrow_integers(graph, narrow_weights=False))
+    assert not wide_values(checked_and_narrowed(graph))
 
 
 def test_a_padded_graph_keeps_no_64_bit_value():
@@ -132,6 +137,6 @@ def test_a_product_of_symbolic_sizes_stays_wide():
 @pytest.mark.parametrize("narrow_weights", [False, True])
 def test_a_weight_is_narrowed_only_on_request(narrow_weights):
     table = core.apply(core.Weight("table", TensorType(INT64, (5,))))
-    graph = narrow_integers(graph_of(core.take(table, ids(2)) > 3), narrow_weights=narrow_weights)
+    graph = checked_and_narrowed(graph_of(core.take(table, ids(2)) > 3), narrow_weights)
     assert graph.weights == ("table",)
     assert bool(wide_values(graph)) != narrow_weights

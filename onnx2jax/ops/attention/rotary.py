@@ -7,9 +7,10 @@ from onnx2jax.ops.registry import operator
 
 
 def look_up_angles(cos_cache: Value, sin_cache: Value, position_ids: Value) -> tuple[Value, Value]:
-    """The rows at `position_ids`. A position outside the tables gives NaN."""
+    """The rows of both tables at `position_ids`."""
     core.check_rank("cos_cache", cos_cache, 2)
     core.check_rank("position_ids", position_ids, 2)
+    position_ids = core.check_index(position_ids, cos_cache.shape[0], "position")
     return core.gather(cos_cache, [position_ids]), core.gather(sin_cache, [position_ids])
 
 

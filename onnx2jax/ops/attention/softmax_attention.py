@@ -14,7 +14,7 @@ from onnx2jax.ops.attention.dot_product import (
     weigh_values,
 )
 from onnx2jax.ops.attributes import as_float_type
-from onnx2jax.ops.operands import check_together, fit_axis
+from onnx2jax.ops.operands import check_lengths, check_together, fit_axis
 from onnx2jax.ops.registry import Subgraph, operator
 
 
@@ -95,7 +95,7 @@ def attention(
     bias = None if attn_mask is None else _mask_as_bias(attn_mask, k.shape[2])
     if nonpad_kv_seqlen is not None:
         core.check_shape("nonpad_kv_seqlen", nonpad_kv_seqlen, q.shape[:1])
-        valid = core.along(nonpad_kv_seqlen, 0, 4)
+        valid = core.along(check_lengths("nonpad_kv_seqlen", nonpad_kv_seqlen, k.shape[2]), 0, 4)
         query_at += valid - q.shape[2]
         bias = restrict(bias, key_at < valid)
     bias = _within_window(bias, key_at - query_at, left_window_size, 0 if is_causal else right_window_size)

@@ -94,7 +94,7 @@ def _is_true(condition: Value) -> bool:
 
 
 def _compiled(loop: _Loop) -> list[Item]:
-    """A sequence in the state that is only appended to becomes a scan output."""
+    """The loop as one compiled body. A sequence that is only appended to becomes a scan output."""
     bound = loop.bound
     index = core.apply(
         core.Parameter(_COUNTER, limits=(0, np.inf if bound is None else core.bounds(bound)[1] - 1))
@@ -166,7 +166,7 @@ class _Traced:
         return graph, graph.inputs[2 + len(self.carried) :]
 
     def only(self, *needed: Value) -> "_Traced":
-        """With just the state that the condition and `needed` depend on. The rest may be traced."""
+        """The iteration with just the state that the condition and `needed` depend on."""
         kept: list[int] = []
         while True:
             nodes = set(core.ancestors([self.go, *needed, *(self.updated[i] for i in kept)]))
@@ -180,7 +180,7 @@ class _Traced:
 
 
 def _counted(loop: _Loop, body: _Traced) -> tuple[_Loop, _Traced]:
-    """With a limit in place of a condition that only counts."""
+    """The loop and its body, with a limit in place of a condition that only counts."""
     if not _is_true(loop.begin) or (loop.limit is not None and loop.bound is None):
         return loop, body
     steps = counters(body.initial, body.carried, body.updated) | {core.element(body.index): (0, 1)}
@@ -192,11 +192,16 @@ def _counted(loop: _Loop, body: _Traced) -> tuple[_Loop, _Traced]:
     return replace(loop, limit=core.constant(trips, dtypes.INT64)), replace(body, go=core.constant(True))
 
 
-def _while(loop: _Loop, body: _Traced) -> tuple[Value, ...]:
-    """The number of trips, then the final state."""
+def _while(loop: _Loop, body: _Traced, *, counts: bool = False) -> tuple[Value, ...]:
+    """The number of trips if it `counts` them, then the final state.
+
+    A counter that nothing reads stays at 0, since one without a limit would need 64 bits.
+    """
     begin, go, trips = loop.begin, body.go, body.index + 1
     if loop.limit is not None:
         begin, go = begin & (loop.limit > 0), go & (trips < loop.limit)
+    elif not counts and body.index.node not in core.ancestors([go, *body.updated]):
+        trips = body.index
     graph, outer = body.closed([go, trips, *body.updated])
     state = [begin, core.constant(0, dtypes.INT64), *body.initial]
     return core.apply_many(core.While(graph), *state, *outer)[1:]
@@ -232,7 +237,7 @@ def _iterate(loop: _Loop, body: _Traced) -> tuple[Sequence[Value], Sequence[Valu
     if not exits_early and loop.limit is not None and (bound is not None or body.slices):
         results = scan(core.read_size(core.maximum(loop.limit, 0)), step)
     elif body.slices and (is_counted or not can_mask):  # count the trips, then take them and keep the slices
-        trips = core.read_size(_while(loop, deciding)[0])
+        trips = core.read_size(_while(loop, deciding, counts=True)[0])
         core.require(0 if bound is None else bound - trips)
         results = scan(trips, step)
     elif bound is not None and can_mask:
@@ -246,7 +251,10 @@ def _iterate(loop: _Loop, body: _Traced) -> tuple[Sequence[Value], Sequence[Valu
 
 
 def _unrolled(loop: _Loop) -> list[Item]:
-    """One long program if nothing is read. Otherwise each trip is staged, and like trips share programs."""
+    """Expands the body once for each trip.
+
+    That makes one long program if nothing is read. Otherwise each trip is a stage, and like trips share one.
+    """
     scope = core.current_scope()
     resolver = scope.resolver
     limit = None if loop.limit is None else int(core.read(loop.limit))

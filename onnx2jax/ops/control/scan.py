@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Undecided, Value, dtypes
 from onnx2jax.ops.control.subgraph import all_hold, iteration, tensors
+from onnx2jax.ops.operands import check_lengths
 from onnx2jax.ops.registry import Subgraph, operator
 
 
@@ -118,4 +119,5 @@ def scan_8(
         return _scan(step, values[:count], rows)
 
     lengths = core.full([batch], steps, dtypes.INT64) if sequence_lens is None else sequence_lens
-    return _scan(one_sequence, [], [core.convert(lengths, dtypes.INT64), *inputs])
+    lengths = check_lengths("sequence_lens", core.convert(lengths, dtypes.INT64), steps)
+    return _scan(one_sequence, [], [lengths, *inputs])

@@ -23,6 +23,7 @@ from onnx2jax.ops.registry import Int, Static, Subgraph, operator
 
 MAX_SPLIT_PIECES = 2**20
 _MANY_ITEMS = 16
+_OUT_OF_RANGE = "position {} is out of range for a sequence of length {}"
 
 
 def _listed(items: Sequence[Value], dtype: DType) -> TensorList:
@@ -34,7 +35,7 @@ def _listed(items: Sequence[Value], dtype: DType) -> TensorList:
 
 def _position(position: int, length: int, extra: int = 0) -> int:
     if not -length <= position < length + extra:
-        raise ShapeError(f"position {position} is out of range for a sequence of length {length}")
+        raise ShapeError(_OUT_OF_RANGE.format(position, length))
     return position + length if position < 0 else position
 
 
@@ -58,6 +59,8 @@ def sequence_at(sequence: TensorList, position: Static) -> Value:
     """A position from run time is read only if the items differ in shape."""
     position = core.reshape(position, ())
     if position.data is None and len({x.type for x in sequence.items}) == 1:
+        length = len(sequence.items)
+        position = core.check_range(position, -length, length, _OUT_OF_RANGE.format("{}", length))
         return core.take(concat_from_sequence(sequence, axis=0, new_axis=1), position)
     return sequence.items[_position(int(core.read(position)), len(sequence.items))]
 

@@ -42,6 +42,16 @@ def variadic_operator(name: str, function: Callable[[Value, Value], Value]) -> N
         return reduce(function, rest, first)
 
 
+def _divisor(x: Value) -> Value:
+    """`x`, with a check that no element is 0 if it is an integer."""
+    if not dtypes.is_integer(x.dtype):
+        return x
+    if x.data is not None and core.holds_dims(x):
+        for size in x.data.flat:
+            core.require(core.max_size(size, -size) - 1)
+    return core.check(x, core.not_equal(x, 0), "an integer is divided by {}")
+
+
 _UNARY: dict[int, tuple[core.UnaryName, ...]] = {
     1: ("abs", "ceil", "exp", "floor", "log", "neg", "sqrt", "tanh"),
     7: ("acos", "asin", "atan", "cos", "sin", "tan"),
@@ -57,7 +67,7 @@ unary_operator("Reciprocal", lambda x: 1 / x)
 binary_operator("Add", partial(core.binary, "add"))
 binary_operator("Sub", partial(core.binary, "sub"))
 binary_operator("Mul", partial(core.binary, "mul"))
-binary_operator("Div", partial(core.binary, "div"))
+binary_operator("Div", lambda a, b: a / _divisor(b))
 variadic_operator("Sum", partial(core.binary, "add"))
 variadic_operator("Max", core.maximum)
 variadic_operator("Min", core.minimum)
@@ -77,16 +87,17 @@ def mean(first: Value, *rest: Value) -> Value:
 def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     """With `fmod` the result has the sign of `a`, and otherwise that of `b`."""
     core.check_choice("fmod", fmod, (0, 1))
-    rest = core.binary("rem", a, b)
+    rest = core.binary("rem", a, b := _divisor(b))
     if fmod or not (dtypes.is_float(a.dtype) or dtypes.is_signed(a.dtype)):
         return rest
     if core.holds_dims(rest):  # sizes were divided, and only those of known sign can be
         same_sign = core.equal(a < 0, b < 0).data
         if same_sign is not None and same_sign.all():
             return rest
+    if dtypes.is_integer(a.dtype):  # the limits change no result, but let its range be proved
+        rest = core.where((rest < 0) & (b > 0), core.minimum(rest, -1) + core.maximum(b, 1), rest)
+        return core.where((rest > 0) & (b < 0), core.maximum(rest, 1) + core.minimum(b, -1), rest)
     result = core.where(core.not_equal(rest, 0) & core.not_equal(rest < 0, b < 0), rest + b, rest)
-    if dtypes.is_integer(a.dtype):
-        return result
     magnitude = abs(result)
     return core.where(core.equal(result, 0), core.where(b < 0, -magnitude, magnitude), result)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from math import nan
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, UnsupportedError, Value, dtypes
@@ -14,7 +13,7 @@ from onnx2jax.ops.attention.dot_product import (
     restrict,
     split_heads,
 )
-from onnx2jax.ops.operands import check_together, fit_axis
+from onnx2jax.ops.operands import check_lengths, check_together, fit_axis
 from onnx2jax.ops.registry import MICROSOFT, Static, operator
 
 
@@ -36,22 +35,19 @@ def _extend_cache(
 ) -> _KeysAndValues:
     """Appends the new keys and values to the past ones.
 
-    With `past_length` the past is a buffer of fixed size. If it overflows, the new rows are NaN.
+    With `past_length` the past is a buffer of fixed size, which must have room for the new rows.
     """
     check_together(past_key=past_key, past_value=past_value)
     if past_key is None or past_value is None:
-        return _KeysAndValues(k, v, core.constant(0))
+        return _KeysAndValues(k, v, core.constant(0, dtypes.INT32))
     if past_length is None:
         k, v = core.concat([past_key, k], 2), core.concat([past_value, v], 2)
-        return _KeysAndValues(k, v, core.constant(past_key.shape[2]))
+        return _KeysAndValues(k, v, core.constant(past_key.shape[2], dtypes.INT32))
     core.check_rank("the past key", past_key, 4)
-    start = core.convert(core.reshape(past_length, ()), dtypes.INT64)
+    start = core.convert(core.reshape(past_length, ()), dtypes.INT32)
+    start = check_lengths("past_sequence_length", start, past_key.shape[2] - k.shape[2])
     used = start + k.shape[2]
-    fits = (start >= 0) & (used <= past_key.shape[2])
-    k, v = (
-        core.dynamic_update(buffer, 2, start, core.where(fits, new, nan))
-        for buffer, new in ((past_key, k), (past_value, v))
-    )
+    k, v = (core.dynamic_update(buffer, 2, start, new) for buffer, new in ((past_key, k), (past_value, v)))
     return _KeysAndValues(k, v, start, used)
 
 
@@ -100,12 +96,12 @@ def _attend_to_cache(
 
     Masks are finite penalties here, so a query that sees only padding still attends to it.
     """
-    queries, key_at = q.shape[2], positions(cache.key.shape[2], 3)
+    queries, key_at = q.shape[2], positions(cache.key.shape[2], 3, dtypes.INT32)
     bias, zero = None, core.constant(0, dtypes.FLOAT32)
     if mask is not None:
         bias = core.where(_unpadded(mask, q, cache), zero, mask_filter_value)
     if unidirectional and queries != 1:
-        query_at = positions(queries, 2)
+        query_at = positions(queries, 2, dtypes.INT32)
         # The last query sees every key, even if there are more new keys than queries.
         seen = (key_at <= query_at + cache.past) | core.equal(query_at, queries - 1)
         bias = core.where(seen, zero if bias is None else bias, dtypes.finite_range(dtypes.FLOAT32)[0])
@@ -116,7 +112,7 @@ def _attend_to_cache(
     k, v = cache.key, cache.value
     if cache.used is not None:
         bias = restrict(bias, key_at < cache.used)
-        k, v = (core.where(positions(k.shape[2], 2) < cache.used, x, 0) for x in (k, v))
+        k, v = (core.where(positions(k.shape[2], 2, dtypes.INT32) < cache.used, x, 0) for x in (k, v))
     return attend(q, k, v, bias, scale=scale or None)
 
 
@@ -151,6 +147,8 @@ def attention(
     q, k, v = (split_heads("the projected input", y, num_heads) for y in _biased(projected, bias))
     if mask_index is not None and mask_index.shape[1:] == (1,):  # the same penalty for every key
         mask_index = None
+    if mask_index is not None and mask_index.rank == 1:
+        mask_index = core.check(mask_index, mask_index >= 0, "mask_index holds {}, but must not be negative")
     past_key = past_value = None
     if past is not None:
         core.check_shape("past", past, (2, *k.shape[:2], *past.shape[3:4], k.shape[3]))
@@ -212,8 +210,9 @@ def _follow_beams(cache: _KeysAndValues, indirection: Value) -> _KeysAndValues:
     rows, _, capacity, _ = cache.key.shape
     core.check_shape("cache_indirection", indirection, (*indirection.shape[:2], capacity))
     beams = indirection.shape[1]
-    own, token = core.iota(rows)[:, None], core.iota(capacity)
-    beam = core.convert(core.reshape(indirection, (rows, capacity)), dtypes.INT64)
+    own, token = core.iota(rows, dtypes.INT32)[:, None], core.iota(capacity, dtypes.INT32)
+    beam = core.convert(core.reshape(indirection, (rows, capacity)), dtypes.INT32)
+    beam = core.check_index(core.where(token < cache.past, beam, 0), beams, "beam")
     source = core.where(token < cache.past, own / beams * beams + beam, own)
     k, v = (
         core.moveaxis(core.gather(core.moveaxis(x, 2, 1), [source, token]), 1, 2)

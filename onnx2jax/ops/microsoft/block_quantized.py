@@ -51,6 +51,7 @@ def matmul_n_bits(
         if groups is None:
             weights = dequantize(codes, scales, zeros, block_size=block_size)
         else:  # each row names its block
+            groups = core.check_index(groups, blocks, "group")
             weights = dequantize(codes, *(core.gather(x, [groups], 1) for x in (scales, zeros)), block_size=1)
         weights = core.dequantized(
             weights,
@@ -127,7 +128,7 @@ def gather_block_quantized(
 
     index = core.convert(core.flatten(indices), INT64)
     valid = (index >= -size) & (index < size)
-    index = core.where(valid, core.where(index < 0, index + size, index), 0)
+    index = core.clip(core.where(index < 0, core.clip(index, -size, -1) + size, index), 0, size - 1)
     codes = core.gather(data, [index], axis, in_range=True)
     if axis == blocked:
         index, block_size = index / block_size, 1

@@ -1,7 +1,5 @@
 """BERT's embeddings, summed and normalised, from tables of floats or of 8-bit codes."""
 
-from math import nan
-
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Value, dtypes
 from onnx2jax.ops.microsoft.normalization import like, wide_sum
@@ -13,7 +11,7 @@ from onnx2jax.ops.registry import MICROSOFT, Fixed, operator
 
 def _embed(name: str, table: Value, ids: Value) -> Value:
     core.check_rank(name, table, 2)
-    return core.gather(table, [ids])
+    return core.gather(table, [core.check_index(ids, table.shape[0], f"the {name} index")])
 
 
 def _embeddings(
@@ -80,11 +78,6 @@ def _dequantized(name: str, codes: Value, scale: Value | None, zero: Value | Non
     return dequantize(codes, scalar(f"the scale of {name}", scale), zero)
 
 
-def _nan_outside(rows: Value, ids: Value, table: Value) -> Value:
-    """An id out of range gathers an extreme code, which would pass for a weight."""
-    return core.where(((ids >= 0) & (ids < table.shape[0]))[..., None], rows, nan)
-
-
 @operator("QEmbedLayerNormalization", domain=MICROSOFT)
 def quantized_embed_layer_normalization(
     input_ids: Value,
@@ -113,10 +106,8 @@ def quantized_embed_layer_normalization(
         input_ids, segment_ids, None, word_embedding, position_embedding, segment_embedding
     )
     words = _dequantized("word_embedding", words, word_scale, word_zero)
-    words = _nan_outside(words, input_ids, word_embedding)
-    if segments is not None and segment_ids is not None and segment_embedding is not None:
+    if segments is not None:
         segments = _dequantized("segment_embedding", segments, segment_scale, segment_zero)
-        segments = _nan_outside(segments, segment_ids, segment_embedding)
     total = wide_sum(
         words, _dequantized("position_embedding", places, position_scale, position_zero), segments
     )

@@ -6,7 +6,14 @@ from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
 from onnx2jax.ops.attention.dot_product import attend, merge_heads, positions, restrict, split_heads
 from onnx2jax.ops.attention.rotary import look_up_angles, rotate
-from onnx2jax.ops.microsoft.kv_cache import KeysOrValues, Step, full_cache, present_length, sliding_cache
+from onnx2jax.ops.microsoft.kv_cache import (
+    KeysOrValues,
+    Step,
+    checked_step,
+    full_cache,
+    present_length,
+    sliding_cache,
+)
 from onnx2jax.ops.microsoft.quantized_cache import storage_of
 from onnx2jax.ops.operands import check_together, fit_axis
 from onnx2jax.ops.reductions.normalization import rms_normalization
@@ -167,11 +174,12 @@ def group_query_attention(
             bias=attention_bias,
             needed=1 in used_outputs or 2 in used_outputs,
         )
+        step = checked_step(step, past_key.shape[2], length)
         keys, values = (full_cache(past, new, step, length) for past, new in pairs)
 
     k, v, bias = k_storage.numbers_of(keys.visible), v_storage.numbers_of(values.visible), attention_bias
     key_at = keys.first + positions(k.shape[2], 3, after.dtype)
-    newest = core.minimum(query_at, after - 1) if causal else after - 1
+    newest = core.minimum(query_at, step.after - 1) if causal else step.after - 1
     allowed = key_at <= newest
     if local_window_size >= 0:
         allowed &= key_at > newest - local_window_size

@@ -1,7 +1,6 @@
 """GroupQueryAttention's caches, in which every entry of the batch has a length of its own."""
 
 from dataclasses import dataclass
-from math import nan
 
 from onnx2jax import core
 from onnx2jax.core import DynamicShapeError, Operand, ShapeError, Size, Undecided, Value
@@ -106,11 +105,18 @@ def _is_always(counts: Value, size: Size) -> bool:
     return counts.data is not None and all(count == size for count in counts.data.flat)
 
 
+def checked_step(step: Step, past: Size, length: Size) -> Step:
+    """The step, with checks that each entry's tokens fit in the past cache and in the present one."""
+    problem = f"seqlens_k + 1 is {{}}, but must be from 1 to the present cache's length, {length}"
+    after = core.check_range(step.after, 0 if isinstance(step.written, Value) else 1, length + 1, problem)
+    problem = f"seqlens_k counts {{}} earlier tokens, but the past cache has {past}"
+    return Step(core.check_range(step.before, 0, past + 1, problem), after, step.written)
+
+
 def full_cache(past: Value, new: Value, step: Step, length: Size) -> KeysOrValues:
-    """Updates a cache that keeps every token. An entry that claims tokens it cannot hold gives NaN."""
+    """Updates a cache that keeps every token."""
     if core.exceeds(new.shape[2], length):
         raise ShapeError(f"total_sequence_length must count the {new.shape[2]} new tokens")
-    fits = (step.before <= past.shape[2]) & (step.after <= length)
     if (
         _is_always(step.before, past.shape[2])
         and _is_always(step.after, length)
@@ -118,10 +124,9 @@ def full_cache(past: Value, new: Value, step: Step, length: Size) -> KeysOrValue
     ):
         present = core.concat([past, new], 2)
     elif past.shape[2] == 0 and length == new.shape[2]:
-        present = core.where(fits, new, nan)
+        present = new
     else:
-        kept = core.where(fits, _in_use(past, step.before, length), nan)
-        present = _write(kept, new, step.before, step.written)
+        present = _write(_in_use(past, step.before, length), new, step.before, step.written)
     return KeysOrValues(present, core.full(step.before.shape, 0, step.before.dtype), present)
 
 

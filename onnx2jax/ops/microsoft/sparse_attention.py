@@ -5,6 +5,7 @@ from onnx2jax.core import InvalidModelError, Value
 from onnx2jax.core.dtypes import INT32
 from onnx2jax.ops.attention.dot_product import divide_evenly, restrict
 from onnx2jax.ops.microsoft.group_query_attention import group_query_attention
+from onnx2jax.ops.operands import check_lengths
 from onnx2jax.ops.registry import MICROSOFT, operator
 
 
@@ -44,6 +45,7 @@ def sparse_attention(
     layouts = _dense_layouts(block_row_indices, block_col_indices)
     count, blocks, _ = layouts.shape
     divide_evenly("query heads", num_heads, count)
+    lengths = check_lengths("key_total_sequence_lengths", lengths, blocks * sparse_block_size)
     query_at = core.maximum(lengths - queries, 0)[:, None] + core.iota(queries, INT32)
     indices = [
         core.binary("rem", core.iota(num_heads, INT32), count)[:, None, None],
@@ -51,7 +53,6 @@ def sparse_attention(
         core.minimum(core.iota(room, INT32) / sparse_block_size, blocks - 1),
     ]
     bias = restrict(None, core.gather(layouts, indices, in_range=True) > 0)
-    is_covered = core.reshape(lengths <= blocks * sparse_block_size, (batch, 1, 1, 1))
     return group_query_attention(
         query,
         key,
@@ -62,7 +63,7 @@ def sparse_attention(
         core.constant(room, INT32),
         cos_cache,
         sin_cache,
-        attention_bias=core.where(is_covered, bias, float("nan")),
+        attention_bias=bias,
         num_heads=num_heads,
         kv_num_heads=kv_num_heads,
         scale=scale,

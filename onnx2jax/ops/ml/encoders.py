@@ -3,7 +3,6 @@
 They are LabelEncoder, CategoryMapper and OneHotEncoder. A category is a string or a number.
 """
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,6 +13,8 @@ from onnx2jax.core.dtypes import FLOAT32, INT64, STRING, Array
 from onnx2jax.ops.attributes import check_length, check_parallel, one_of
 from onnx2jax.ops.registry import ML, operator
 from onnx2jax.ops.text.key_lookup import find
+
+_UNKNOWN = "{} is not one of the categories that the model knows"
 
 
 @operator("LabelEncoder", since=2, domain=ML)
@@ -86,20 +87,21 @@ def label_encoder_1(
 def one_hot_encoder(
     x: Value, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
 ) -> Value:
-    """Without `zeros` an unknown string is an error. A compiled program cannot raise: a number gives NaNs."""
+    """Without `zeros`, an unknown category is an error."""
     categories = one_of(cats_int64s=cats_int64s, cats_strings=cats_strings)
     if x.dtype == STRING:
         index = find(x if zeros else _known_strings(x, frozenset(cats_strings)), categories)
         return core.one_hot(index, len(categories), -1, FLOAT32)
-    index = core.where(core.is_nan(x), len(categories), find(core.convert(x, INT64), categories))
-    y = core.one_hot(index, len(categories), -1, FLOAT32)
-    return y if zeros else core.where(index[..., None] < len(categories), y, math.nan)
+    index = find(core.convert(x, INT64), categories)
+    if not zeros:
+        x = core.check(x, (index < len(categories)) & ~core.is_nan(x), _UNKNOWN)
+    return core.one_hot(core.where(core.is_nan(x), len(categories), index), len(categories), -1, FLOAT32)
 
 
 def _known_strings(x: Value, categories: frozenset[str]) -> Value:
     def check(strings: Array) -> list[Array]:
         if unknown := set(strings.flat) - categories:
-            raise InputError(f"{min(unknown)!r} is not one of the categories that the model knows")
+            raise InputError(_UNKNOWN.format(repr(min(unknown))))
         return [strings]
 
     return core.host(check, [x], [x.type])[0]

@@ -22,7 +22,8 @@ def _per_feature(name: str, numbers: Sequence[float], x: Value) -> Value:
 @operator("ArrayFeatureExtractor", domain=ML)
 def array_feature_extractor(x: Value, indices: Value) -> Value:
     """Selects features along the last axis. A vector counts as one row."""
-    return core.take(x[None] if x.rank == 1 else x, core.flatten(indices), -1)
+    size = x.shape[core.normalize_axis(-1, x.rank)]
+    return core.gather(x[None] if x.rank == 1 else x, [core.check_index(core.flatten(indices), size)], -1)
 
 
 @operator("Binarizer", domain=ML)

@@ -68,12 +68,13 @@ def grouped_matmul(
     core.check_rank("group_indices", group_indices, 2)
     core.check_shape("group_indices", group_indices, (x.shape[0], group_indices.shape[1]))
     (rows, depth), groups, width = x.shape, weights.shape[0], weights.shape[1 if transB else 2]
-    chosen = core.flatten(core.convert(group_indices, dtypes.INT64))
+    group_indices = core.convert(core.check_index(group_indices, groups, "group"), dtypes.INT32)
+    chosen = core.flatten(group_indices)
     block = core.max_size(core.ceil_div(chosen.size, core.max_size(groups, 1)), 1)
     blocks = core.min_size(chosen.size, 2 * groups)
     slots = _block_slots(chosen, groups, block)
 
-    owners = core.scatter(core.full([blocks], 0, dtypes.INT64), [slots / block], chosen)
+    owners = core.scatter(core.full([blocks], 0, dtypes.INT32), [slots / block], chosen)
     slots = core.reshape(slots, (rows, group_indices.shape[1]))
     copies = core.broadcast_to(x, (*slots.shape, depth), axes=(0, 2))
     packed = core.scatter(core.full((blocks * block, depth), 0, x.dtype), [slots], copies)
@@ -92,7 +93,7 @@ def grouped_matmul(
 
 def _block_slots(chosen: Value, groups: Size, block: Size) -> Value:
     """The packed row of each choice, where every group starts a new block. An invalid one is in block -1."""
-    members = core.one_hot(chosen, groups, 1, dtypes.INT64)
+    members = core.one_hot(chosen, groups, 1, dtypes.INT32)
     room = (core.reduce_sum(members, 0) + (block - 1)) / block * block
     places = core.cumulative("sum", room, 0) - room + core.cumulative("sum", members, 0) - 1
     return core.where((chosen >= 0) & (chosen < groups), core.reduce_sum(places * members, 1), -block)

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias, TypedDict, Unpack
 
-import numpy as np
-
 from onnx2jax import core
-from onnx2jax.core import InvalidModelError, ShapeError, Size, Value, dtypes
+from onnx2jax.core import InvalidModelError, Size, Value, dtypes
 from onnx2jax.ops.elementwise.named_activation import find_activation
+from onnx2jax.ops.operands import check_lengths
 from onnx2jax.ops.registry import operator
 
 # From a tensor and a direction's index, its product with that direction's matrix, for all gates.
@@ -131,16 +130,6 @@ def _initial_state(layer: Layer, name: str, state: Value | None, x: Value) -> Va
     return core.widen(_fitted(name, state, shape))
 
 
-def _starting(state: Value, lengths: Value, steps: Size) -> Value:
-    """An empty sequence has zeros as its last output. An impossible length gives NaN."""
-    if lengths.data is not None and not core.holds_dims(lengths) and isinstance(steps, int):
-        wrong = lengths.data[(lengths.data < 0) | (lengths.data > steps)]
-        if wrong.size:
-            raise ShapeError(f"sequence_lens holds {wrong[0]}, but X has {steps} steps")
-    state = core.where(core.equal(lengths, 0), 0, state)
-    return core.where((lengths < 0) | (lengths > steps), np.nan, state)
-
-
 def _scan(
     cell: _Cell, states: Sequence[Value], inputs: Value, active: Value | None, reverse: bool
 ) -> tuple[Value, ...]:
@@ -174,8 +163,10 @@ def _run(
     states = [_initial_state(layer, name, state, x) for name, state in initial.items()]
     active = None
     if sequence_lens is not None:
-        lengths = core.convert(_fitted("sequence_lens", sequence_lens, (batch,)), dtypes.INT32)[:, None]
-        states = [_starting(state, lengths, steps) for state in states]
+        lengths = check_lengths("sequence_lens", _fitted("sequence_lens", sequence_lens, (batch,)), steps)
+        lengths = core.convert(lengths, dtypes.INT32)[:, None]
+        # An empty sequence has zeros as its last output.
+        states = [core.where(core.equal(lengths, 0), 0, state) for state in states]
         active = core.iota(steps, dtypes.INT32)[:, None, None] < lengths
         x = core.where(active, x, 0)  # padding may hold NaN, which would reach the gradients
 

@@ -2,18 +2,19 @@
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, Value
+from onnx2jax.ops.operands import check_lengths
 from onnx2jax.ops.registry import operator
 
 
 def check_element_indices(x: Value, indices: Value, axis: int) -> None:
-    """Indices of single elements have the rank of the data, and exceed it on no axis but their own."""
+    """Requires that the indices have the rank of `x`, and are no longer on any axis but `axis`."""
     sizes = core.without(zip(indices.shape, x.shape, strict=False), [axis])
     if indices.rank != x.rank or any(core.exceeds(used, whole) for used, whole in sizes):
         raise ShapeError(f"the indices {indices} do not fit {x}, apart from axis {axis}")
 
 
 def row_indices(x: Value, indices: Value, axis: int) -> Value:
-    """Without the last axes along which they were only expanded, so that whole rows move at once."""
+    """The indices without the last axes along which they were only expanded, so that whole rows move."""
     match indices:
         case Value(core.Broadcast(shape, axes), (source,)):
             varied = (at for at, size in zip(axes, source.shape, strict=True) if size != 1)
@@ -54,7 +55,10 @@ def gather_elements(x: Value, indices: Value, *, axis: int = 0) -> Value:
 def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if not 0 <= batch_dims < indices.rank or not 1 <= int(indices.shape[-1]) <= x.rank - batch_dims:
         raise ShapeError(f"cannot index {x} by the tuples in {indices}, with {batch_dims} batch axes")
-    components = tuple_components(x, indices, batch_dims, int(indices.shape[-1]))
+    count = int(indices.shape[-1])
+    if 0 in x.shape[batch_dims + count :]:  # nothing is read, so any index will do
+        return core.reshape(x, (*indices.shape[:-1], *x.shape[batch_dims + count :]))
+    components = tuple_components(x, indices, batch_dims, count)
     return core.gather(x, components, batch_dims, batch=batch_dims)
 
 
@@ -65,6 +69,7 @@ def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis
     if x.rank < 2:
         raise ShapeError(f"the input is {x}, but must have rank 2 or more")
     core.check_shape("sequence_lens", lengths, (x.shape[batch_axis],))
+    lengths = check_lengths("sequence_lens", lengths, x.shape[time_axis])
     times = core.iota(x.shape[time_axis], lengths.dtype)
     mirrored = lengths[:, None] - 1 - times
     sources = core.where(mirrored < 0, times, mirrored)

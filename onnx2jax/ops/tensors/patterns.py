@@ -114,7 +114,9 @@ def trilu(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
 @operator("OneHot", since=11)
 def one_hot(indices: Value, depth: Count, values: Value, *, axis: int = -1) -> Value:
     indices = core.convert(indices, dtypes.INT64)
-    return one_hot_9(core.where(indices < 0, indices + depth, indices), depth, values, axis=axis)
+    return one_hot_9(
+        core.where(indices < 0, core.minimum(indices, -1) + depth, indices), depth, values, axis=axis
+    )
 
 
 @operator("OneHot", since=9)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import InvalidModelError, ShapeError, UnsupportedError, Value, dtypes
+from onnx2jax.ops.operands import check_lengths
 from onnx2jax.ops.registry import operator
 from onnx2jax.ops.tensors.gather import check_element_indices, row_indices, tuple_components
 
@@ -11,17 +12,7 @@ _MODES: dict[str, core.ScatterMode] = {"none": "set", "add": "add", "mul": "mul"
 _BOOLEAN_MODES: dict[str, core.ScatterMode] = {**_MODES, "add": "max", "mul": "min"}
 
 
-def _check_inside(indices: Sequence[Value], sizes: Sequence[core.Size]) -> None:
-    """On bounded sizes, for indices that sizes alone decide, such as the next place in a fixed cache."""
-    for index, size in zip(indices, sizes, strict=False) if core.guide.get() is not None else ():
-        if not index.node.varies and not core.assume(
-            core.reduce_min(core.convert(index, dtypes.INT64) < size)
-        ):
-            raise ShapeError(f"an index is out of range for an axis of size {size}")
-
-
 def _scatter(x: Value, indices: Sequence[Value], updates: Value, reduction: str) -> Value:
-    _check_inside(indices, x.shape)
     core.check_choice("reduction", reduction, [*_MODES, "mean"])
     if reduction == "mean":
         return _scatter_mean(x, indices, updates)
@@ -32,7 +23,7 @@ def _scatter(x: Value, indices: Sequence[Value], updates: Value, reduction: str)
 
 
 def _scatter_mean(x: Value, indices: Sequence[Value], updates: Value) -> Value:
-    """The original element counts as one term. Integers round down."""
+    """The mean of each element and its updates. Integers round down."""
     core.check_kind("a mean", x.type, "if")
     is_float = dtypes.is_float(core.common_dtype("scatter", x.type, updates.type))
     wide = dtypes.at_least_float32(x.dtype) if is_float else dtypes.INT64 if x.dtype.itemsize < 8 else x.dtype
@@ -81,8 +72,13 @@ def tensor_scatter(
     if write_indices is None:
         write_indices = core.full(cache.shape[:1], 0, dtypes.INT64)
     core.check_shape("write_indices", write_indices, cache.shape[:1])
-    positions = write_indices[:, None] + core.iota(update.shape[axis], write_indices.dtype)
+    room, count = cache.shape[axis], update.shape[axis]
+    if mode == "linear":
+        first = check_lengths("write_indices", write_indices, room - count)
+    else:
+        first = core.check(write_indices, write_indices >= 0, "write_indices holds {}, which is negative")
+        first = core.binary("rem", first, core.max_size(room, 1))
+    positions = first[:, None] + core.iota(count, first.dtype)
     if mode == "circular":
-        positions = core.wrap_index(core.binary("rem", positions, cache.shape[axis]), cache.shape[axis])
-    _check_inside([positions], cache.shape[axis:])
+        positions = core.binary("rem", positions, core.max_size(room, 1))
     return core.scatter(cache, [positions], update, axis, batch=1)

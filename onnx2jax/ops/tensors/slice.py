@@ -59,7 +59,7 @@ def _known_slice(x: Value, axis: int, start: Size, end: Size, step: int) -> Valu
 
 
 def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> Value:
-    """Only the length is read, so a moving window of one length is compiled once.
+    """A slice whose bounds depend on data. Only its length is read, so a moving window compiles once.
 
     Where start and end differ by a constant, the length is that unless the window leaves the axis.
     A loop counter's range can prove that it does not. Otherwise it is assumed, which a direct call
@@ -72,6 +72,7 @@ def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> 
     if expected is not None and step == 1 and _is_inside(core.element(start), expected, whole):
         return core.dynamic_slice(x, axis, start, expected)
     start, end = (core.convert(index, dtypes.INT64) for index in (start, end))
+    start, end = (core.clip(index, -whole - 1, whole) for index in (start, end))
     start, end = (core.where(index < 0, index + whole, index) for index in (start, end))
     last = whole if step > 0 else whole - 1
     start, end = core.clip(start, 0, last), core.clip(end, 0 if step > 0 else -1, last)
@@ -85,7 +86,10 @@ def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> 
 
 
 def _length(length: Value, expected: Size | None, most: Size) -> Size:
-    """On bounded sizes it is a symbol, except in a loop or a branch, where the expected one is assumed."""
+    """The size of a run-time slice, from the scalar that holds it.
+
+    On bounded sizes it is a symbol, except in a loop or a branch, where the expected one is assumed.
+    """
     scope, is_bounded = core.current_scope(), core.guide.get() is not None
     size = None if expected is None else core.min_size(expected, most)
     if is_bounded and (size is None or scope.claims is None):

@@ -1,4 +1,4 @@
-"""Losses over class labels. Axis 1 of the scores holds the classes, and a label out of range gives NaN."""
+"""Losses over class labels. The classes lie along axis 1, and a negative label counts from the end."""
 
 from onnx2jax import core
 from onnx2jax.core import ShapeError, Value, dtypes
@@ -27,7 +27,8 @@ def negative_log_likelihood_loss(
 ) -> Value:
     core.check_choice("reduction", reduction, ("none", "sum", "mean"))
     counted = _counted(x, target, ignore_index)
-    labels = core.where(counted, core.reshape(target, counted.shape), 0)
+    labels = core.reshape(target, counted.shape)
+    labels = core.wrap_index(labels if ignore_index is None else core.where(counted, labels, 0), x.shape[1])
     picked = core.gather(core.moveaxis(x, 1, -1), [labels], -1, batch=labels.rank)
     losses = core.where(counted, -core.widen(picked), 0)
     shares = core.convert(counted, losses.dtype)

@@ -53,6 +53,7 @@ def _each_region(x: Value, image: Value, boxes: Value, pool: Callable[[Value, Va
     """[regions, channels, rows, columns] from `pool(images, image, box)`."""
     images, count = core.moveaxis(core.widen(x), 1, -1), boxes.shape[0]
     boxes = core.reshape(boxes, (count, 4))  # its declared width may be symbolic
+    image = core.check_index(image, x.shape[0], "the batch index")
     (pooled,) = core.scan(lambda *region: [pool(images, *region)], [], [image, boxes], count)
     return core.convert(core.moveaxis(pooled, -1, 1), x.dtype)
 

@@ -12,7 +12,7 @@ from functools import partial
 
 from onnx2jax import core
 from onnx2jax.core import Size, Value, dtypes
-from onnx2jax.core.dtypes import FLOAT32, INT64
+from onnx2jax.core.dtypes import FLOAT32, INT32, INT64
 from onnx2jax.ops.operands import scalar
 from onnx2jax.ops.registry import Static, operator
 from onnx2jax.ops.tensors.selection import unravel
@@ -47,16 +47,23 @@ def non_max_suppression(
     core.check_shape("boxes", boxes, (images, total, 4))
     limit = _optional("max_output_boxes_per_class", max_per_class, 0, INT64)
     overlap = _optional("iou_threshold", iou_threshold, 0, boxes.dtype)
+    is_fraction = (overlap >= 0) & (overlap <= 1)
+    overlap = core.check(overlap, is_fraction, "iou_threshold is {}, but must be from 0 to 1")
     most = _most_per_class(limit, total)
     capacity = images * classes * most
     if capacity == 0:
         return core.full((0, 3), 0, INT64)
     scores, floor = _with_floor(core.stop_gradient(scores), score_threshold)
-    rules = _Rules(limit, overlap, floor, _shortlist_length(most, total))
+    counter = INT64 if core.at_most(2**31, scores.size) else INT32
+    rules = _Rules(
+        core.convert(core.clip(limit, 0, total), counter), overlap, floor, _shortlist_length(most, total)
+    )
     edges = _edges(core.stop_gradient(boxes), bool(center_point_box))
-    start = [core.full([capacity], 0, INT64), core.constant(0, INT64)]
-    kept, count = core.scan(partial(_search_image, rules), start, [core.iota(images), scores, *edges], images)
-    return core.stack(unravel(core.narrow(kept, 0, 0, core.read_size(count)), scores.shape), 1)
+    start = [core.full([capacity], 0, counter), core.constant(0, counter)]
+    each = [core.iota(images, counter), scores, *edges]
+    kept, count = core.scan(partial(_search_image, rules), start, each, images)
+    kept = core.convert(core.narrow(kept, 0, 0, core.read_size(count)), INT64)
+    return core.stack(unravel(kept, scores.shape), 1)
 
 
 def _optional(name: str, x: Value | None, default: int, dtype: dtypes.DType) -> Value:
@@ -95,7 +102,7 @@ def _search_image(
     """Visits only the classes that may have a candidate, which for a detector are few."""
     classes, total = scores.shape
     is_empty = core.reduce_max(scores, 1) <= rules.floor  # a NaN hides the others, so its class is visited
-    (labels,) = core.sort([core.where(is_empty, classes, core.iota(classes))], 0)
+    (labels,) = core.sort([core.where(is_empty, classes, core.iota(classes, count.dtype))], 0)
     labels = core.pad_axis(labels, 0, 0, 1, classes)
 
     def visit(_: Value, turn: Value, kept: Value, count: Value) -> list[Value]:
@@ -105,7 +112,7 @@ def _search_image(
         )
         return [_at(labels, turn + 1) < classes, turn + 1, *found]
 
-    return core.while_loop(visit, [labels[0] < classes, core.constant(0, INT64), kept, count])[2:]
+    return core.while_loop(visit, [labels[0] < classes, core.constant(0, count.dtype), kept, count])[2:]
 
 
 def _search_class(
@@ -117,7 +124,9 @@ def _search_class(
         best, is_candidate = _shortlist(rules, left)
         room = rules.limit - (count - before)
         near = [_at(edge, best) for edge in edges]
-        kept, after = _pick_in_order(rules, kept, count, room, origin + best, is_candidate, near)
+        kept, after = _pick_in_order(
+            rules, kept, count, room, origin + core.convert(best, origin.dtype), is_candidate, near
+        )
         return [(after - count < room) & is_candidate[-1], kept, after]
 
     def next_round(_: Value, kept: Value, count: Value, swept: Value, left: Value) -> list[Value]:
@@ -161,7 +170,7 @@ def _pick_in_order(
         ranks = core.where(is_out, rules.length, ranks)
         return state(kept, count + 1, ranks, core.reduce_min(ranks))
 
-    ranks = core.reshape(core.where(is_candidate, core.iota(rules.length), rules.length), (-1, _ROW))
+    ranks = core.reshape(core.where(is_candidate, core.iota(rules.length, INT32), rules.length), (-1, _ROW))
     return core.while_loop(take, state(kept, before, ranks, ranks[0, 0]))[1:3]
 
 
@@ -173,7 +182,9 @@ def _rules_out(edges: Sequence[Value], chosen: Value, overlap: Value) -> Value:
     high = [core.where(a < b, a, b) for a, b in zip(edges[2:], one[2:], strict=True)]
     common = _area([*low, *high])
     union = _area(edges) + _area(one) - common
-    return ((common > 0) & (common / union > overlap)) | core.equal(core.iota(common.size), chosen)
+    return ((common > 0) & (common / union > overlap)) | core.equal(
+        core.iota(common.size, chosen.dtype), chosen
+    )
 
 
 def _area(edges: Sequence[Value]) -> Value:

@@ -165,4 +165,4 @@ def max_unpool(
     if len(shape) != x.rank:
         raise ShapeError(f"output_shape is {list(shape)}, but must have a size for each axis of {x}")
     zeros = core.full([core.product(shape)], 0, x.dtype)
-    return core.reshape(core.scatter(zeros, [indices], x), shape)
+    return core.reshape(core.scatter(zeros, [core.check_index(indices, zeros.size)], x), shape)

@@ -1,4 +1,3 @@
-import numpy as np
 import pytest
 
 import onnx2jax
@@ -15,12 +14,6 @@ def test_symbolic_shapes(shape, rotated, interleaved):
     attributes = f"num_heads=2, interleaved={interleaved}, rotary_embedding_dim={rotated}"
     body = f"y = RotaryEmbedding<{attributes}>(x, cos, sin, at)"
     check(body, operands(shape, rotated // 2 or 4), opset=23)
-
-
-def test_a_position_outside_the_tables_gives_nan():
-    inputs = operands((2, 2, 3, 8), 4) | {"at": np.array([[0, 9, 8], [-1, 1, 2]])}
-    y = onnx2jax.load(build("y = RotaryEmbedding(x, cos, sin, at)", inputs, opset=23))(**inputs)
-    assert np.isnan(y).all((1, 3)).tolist() == [[False, True, False], [True, False, False]]
 
 
 def test_tables_of_the_wrong_width():

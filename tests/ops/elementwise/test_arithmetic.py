@@ -66,9 +66,7 @@ def test_broadcasting_before_opset_7():
         check("y = Sub(a, b)", {"a": a, "b": normal(4)}, opset=6)
 
 
-@pytest.mark.parametrize(("node", "want"), [("Div", [-1, 2]), ("Mod", [5, 1])])
-@pytest.mark.parametrize("divisor_is_constant", [False, True])
-def test_integer_division_by_zero_has_a_result(node, want, divisor_is_constant):
-    divisor = {"b": np.int32([0, 2])}
-    inputs, constants = ({}, divisor) if divisor_is_constant else (divisor, {})
-    check(f"y = {node}(a, b)", inputs, {"a": np.int32(5), **constants}, want=np.int32(want))
+@pytest.mark.parametrize("node", ["Div", "Mod"])
+def test_integer_division_by_a_constant_zero_is_refused(node):
+    with pytest.raises(onnx2jax.ShapeError, match="an integer is divided by 0"):
+        onnx2jax.load(build(f"y = {node}(a, b)", {"a": np.int32(5)}, {"b": np.int32([0, 2])}))

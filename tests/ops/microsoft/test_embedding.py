@@ -48,11 +48,11 @@ def test_quantized_tables(dtype, omitted):
 
 
 @pytest.mark.parametrize(("name", "wrong"), [("ids", 9), ("ids", -1), ("segments", 2)])
-def test_an_id_outside_a_quantized_table_gives_nan(name, wrong):
+def test_an_id_outside_a_quantized_table_is_an_error(name, wrong):
     body, inputs, weights = quantized(np.uint8)
     inputs[name][1, 2] = wrong
-    y = onnx2jax.load(build(body, inputs, weights))(**inputs)
-    assert np.argwhere(np.isnan(y).any(-1)).tolist() == [[1, 2]]
+    with pytest.raises(onnx2jax.InputError, match=f"index {wrong} is out of range"):
+        onnx2jax.load(build(body, inputs, weights))(**inputs)
 
 
 def test_a_quantized_table_needs_its_scale():

@@ -194,10 +194,10 @@ def test_gradients_with_a_traced_total(past):
     jax.tree.map(assert_close, jax.jit(gradient)(inputs, counts), gradient(inputs, counts))
 
 
-def test_lengths_beyond_the_past_and_the_step_give_nan():
+def test_lengths_beyond_the_past_and_the_step_are_an_error():
     inputs = step([8, 3], 1, 6)
-    y = jax.jit(onnx2jax.load(build(node(inputs), inputs)))(**inputs)
-    assert np.isnan(y).all((1, 2)).tolist() == [True, False]
+    with pytest.raises(onnx2jax.InputError, match="seqlens_k"):
+        onnx2jax.load(build(node(inputs), inputs))(**inputs)
 
 
 def test_unused_rows_of_a_buffer_reach_neither_results_nor_gradients():

@@ -1,6 +1,5 @@
 import itertools
 
-import jax
 import numpy as np
 import pytest
 
@@ -49,6 +48,6 @@ def test_unknown_categories_when_zeros_are_not_allowed():
     x = strings(["a", "z"])
     with pytest.raises(onnx2jax.InputError, match="'z' is not one of the categories"):
         load_node(node("OneHotEncoder", cats_strings=["a"], zeros=0), x)(x)
-    x = np.array([1, 5])
-    model = load_node(node("OneHotEncoder", cats_int64s=[0, 1], zeros=0), x)
-    np.testing.assert_array_equal(jax.jit(model)(x), [[0, 1], [np.nan, np.nan]])
+    x = np.float32([1, np.nan])
+    with pytest.raises(onnx2jax.InputError, match="nan is not one of the categories"):
+        load_node(node("OneHotEncoder", cats_int64s=[0, 1], zeros=0), x)(x)

@@ -68,10 +68,12 @@ def test_grouped_matmul(groups):
     )
 
 
-def test_grouped_matmul_gives_nan_for_an_invalid_group():
-    inputs = {"x": f32([[2]]), "g": np.array([[-1, 1, 2]])}
-    want = [[[np.nan], [10], [np.nan]]]
-    check("y = GroupedMatMul(x, w, g)", inputs, {"w": f32([[[3]], [[5]]])}, opset=29, want=want)
+@pytest.mark.parametrize("wrong", [-1, 2])
+def test_grouped_matmul_refuses_an_invalid_group(wrong):
+    inputs = {"x": f32([[2]]), "g": np.array([[1, wrong]])}
+    model = onnx2jax.load(build("y = GroupedMatMul(x, w, g)", inputs, {"w": f32([[[3]], [[5]]])}, opset=29))
+    with pytest.raises(onnx2jax.InputError, match=f"group {wrong} is out of range"):
+        model(**inputs)
 
 
 def test_grouped_matmul_gradient():

@@ -4,7 +4,7 @@ import pytest
 from jax.test_util import check_grads
 
 import onnx2jax
-from tests.models import assert_close, build, check, f32, normal, onnxruntime
+from tests.models import build, check, f32, normal, onnxruntime
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 STEPS, BATCH, FEATURES, HIDDEN = 5, 3, 4, 2
@@ -132,13 +132,6 @@ def test_padding_reaches_neither_results_nor_gradients():
     model = check(**case, want=want)
     gradients = jax.grad(lambda params: model.apply(params, **case["inputs"])[0].sum())(model.params)
     assert all(np.isfinite(gradient).all() for gradient in gradients.values())
-
-
-def test_an_impossible_length_gives_nan():
-    _, want = answer(case := layer("RNN", lengths=[2, 2, 2]))
-    want[:, 1:] = np.nan
-    _, last = onnx2jax.load(build(**case))(**case["inputs"] | {"n": np.int32([2, -1, STEPS + 1])})
-    assert_close(last, want)
 
 
 def test_an_impossible_constant_length_is_refused():

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from tests.models import assert_close, build, check, f32, integers, normal
+from tests.models import assert_close, build, check, integers, normal
 
 
 @pytest.mark.parametrize("as_input", [False, True])
@@ -19,11 +19,6 @@ def test_gather(i, as_input):
 
 def test_gather_at_a_symbolic_position():
     check("n = Size(z) i = Sub(n, two) y = Gather(x, i)", {"x": normal(4), "z": normal(1)}, {"two": 2})
-
-
-@pytest.mark.parametrize("name", ["Gather", "GatherElements"])
-def test_a_run_time_index_out_of_range_gives_nan(name):
-    check(f"y = {name}(x, i)", {"x": f32([1, 2]), "i": np.array([2, -3, -2])}, want=[np.nan, np.nan, 1])
 
 
 def test_gather_adds_the_gradients_of_repeats():

@@ -20,12 +20,6 @@ def test_ignored_labels(op, reduction, operands):
 
 
 @both_losses
-def test_a_label_out_of_range_gives_nan(op):
-    inputs = {"x": np.log(np.full((3, 2), 0.5, np.float32)), "t": np.array([-1, 1, 2])}
-    check(f'y = {op}<reduction="none">(x, t)', inputs, want=[np.nan, np.log(2), np.nan])
-
-
-@both_losses
 def test_an_ignored_sample_has_no_effect_even_if_it_is_not_finite(op):
     x, labels = f32([[-np.inf, np.nan], np.log([0.5, 0.5])]), np.array([7, 1])
     model = check(

@@ -28,11 +28,6 @@ def test_no_regions():
     )
 
 
-def test_an_image_that_does_not_exist_gives_nan():
-    inputs = INPUTS | {"r": BOXES[:1], "i": np.array([2])}
-    check("y = RoiAlign<sampling_ratio=1>(x, r, i)", inputs, want=np.full((1, 3, 1, 1), np.nan))
-
-
 def test_adaptive_sampling_is_differentiable():
     model = onnx2jax.load(build("y = RoiAlign<output_width=2>(x, r, i)", INPUTS))
 
