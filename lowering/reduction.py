@@ -52,6 +52,15 @@ def _reduce(op: core.Reduce, context: Context, x: jax.Array) -> Lowered:
 
 
 @lower.register
+def _extremes(op: core.Extremes, context: Context, x: jax.Array) -> Lowered:
+    starts = np.array(np.inf, x.dtype), np.array(-np.inf, x.dtype)
+    results: Sequence[jax.Array] = lax.reduce(
+        (lax.stop_gradient(x),) * 2, starts, lambda a, b: (lax.min(a[0], b[0]), lax.max(a[1], b[1])), op.axes
+    )
+    return results
+
+
+@lower.register
 def _arg_reduce(op: core.ArgReduce, context: Context, x: jax.Array) -> Lowered:
     x = symbolic.at_least_one(x, [op.axis])
     return (lax.argmax if op.name == "max" else lax.argmin)(x, op.axis, context.dtype(op.dtype))
@@ -144,3 +153,19 @@ def _top_k(op: core.TopK, context: Context, x: jax.Array) -> Lowered:
     _, indices = lax.top_k(lax.stop_gradient(ranked), context.length(op.k))
     values = jnp.take_along_axis(x, indices, -1, mode="promise_in_bounds")
     return values, indices.astype(context.dtype(op.dtype))
+
+
+@jax.custom_batching.custom_vmap
+def _in_all_examples(holds: jax.Array) -> jax.Array:
+    return holds
+
+
+@_in_all_examples.def_vmap
+def _over_examples(size: int, is_mapped: Sequence[bool], holds: jax.Array) -> tuple[jax.Array, bool]:
+    return _in_all_examples(holds.all()), False
+
+
+@lower.register
+def _unmapped(op: core.InAllExamples, context: Context, holds: jax.Array) -> Lowered:
+    result: jax.Array = _in_all_examples(holds)
+    return result

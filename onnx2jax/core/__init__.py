@@ -106,7 +106,7 @@ from onnx2jax.core.errors import (
     Undecided,
     UnsupportedError,
 )
-from onnx2jax.core.escape import Barrier, Bilinear, Custom, Float32Output, Host, host, runs_on_host, stored
+from onnx2jax.core.escape import Barrier, Bilinear, Custom, Float32Output, Host, InAllExamples, host, runs_on_host, stored
 from onnx2jax.core.evaluator import evaluate_in_numpy, precompute
 from onnx2jax.core.graph import (
     MAX_FOLDED_SIZE,
@@ -175,6 +175,7 @@ from onnx2jax.core.reduction import (
     ArgReduce,
     Axes,
     Cumulative,
+    Extremes,
     Peak,
     Reduce,
     ReduceName,

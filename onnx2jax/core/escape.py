@@ -47,6 +47,17 @@ class Float32Output(Elementwise):
 
 
 @dataclass(frozen=True)
+class InAllExamples(Op):
+    """A boolean scalar, which under `vmap` is true only if it is true in every example.
+
+    A branch on it thus stays a branch, where one on a mapped condition would run both of its sides.
+    """
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+
+@dataclass(frozen=True)
 class Bilinear(Op):
     """The first operand, which is `product` of the other two, with its gradients spelled out.
 

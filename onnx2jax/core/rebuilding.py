@@ -63,7 +63,8 @@ def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequ
     match node.op:
         case Cond(if_true, if_false):
             unchanged = {*if_true.nodes, *if_false.nodes}  # these too must run only if their branch is taken
-            return cond(operands[0], body(if_true, 0), body(if_false, 0), unchanged)
+            results = cond(operands[0], body(if_true, 0), body(if_false, 0), unchanged)
+            return node.outputs if results and _is_same_branch(results[0].node, node) else results
         case While(graph):
             return while_loop(body(graph, len(graph.outputs)), operands[: len(graph.outputs)])
         case Scan(graph, length, carries, scanned, reverse, recompute):
@@ -72,6 +73,12 @@ def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequ
                 body(graph, own), operands[:carries], operands[carries:own], length, reverse, recompute
             )
     return grad(body(node.op.body, node.op.count), operands[: node.op.count])
+
+
+def _is_same_branch(new: Node, old: Node) -> bool:
+    """True if a rule left a Cond as it was. Keeping the old node spares rebuilding all that follows it."""
+    sides = zip(new.op.bodies.values(), old.op.bodies.values(), strict=True)
+    return new.inputs == old.inputs and all(a.outputs == b.outputs for a, b in sides)
 
 
 def inline(

@@ -65,6 +65,17 @@ class Peak(Reduce):
 
 
 @dataclass(frozen=True)
+class Extremes(Op):
+    """The least and the greatest float along `axes`, in one loop that compiles quickly, with no gradient."""
+
+    axes: tuple[int, ...]
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        (x,) = operands
+        return (TensorType(x.dtype, without(x.shape, self.axes)),) * 2
+
+
+@dataclass(frozen=True)
 class ArgReduce(Op):
     """The index of the first greatest or least element. NaN counts as both."""
 

@@ -55,6 +55,10 @@ class Case:
         self.term_error = 0  # the relative error of each term of that sum
         self.dtypes = DTYPES  # those that operands are drawn from
         self.is_half_graph = False
+        self.nan_acts_as = None  # the infinity that the oracle gets for NaN, which it may pass over
+        self.may_skip_nan = (
+            False  # whether a NaN whose weight is 0 may be left unread, as the oracle's is not
+        )
         self.unrounded = set()  # the products whose results a float16 graph must not round
 
     def chance(self, probability=0.5):
@@ -125,6 +129,21 @@ class Case:
         """With about a third of its elements replaced."""
         replacements = self.rng.choice(np.array(specials, x.dtype), x.shape)
         return np.where(self.rng.random(x.shape) < 0.3, replacements, x)
+
+    def spoiled(self, x, specials=(np.nan, np.nan, np.inf, 1e20, -9999), probability=0.3):
+        """At times with one element replaced by a NaN or a fill value, which must stay in its windows."""
+        if x.dtype != np.float32 or not x.size or not self.chance(probability):
+            return x
+        x = np.array(x)
+        x.flat[self.between(0, x.size - 1)] = self.pick(*specials)
+        return x
+
+    def with_nan_as_extreme(self, x, is_maximum):
+        """At times with a NaN, which must win every maximum and minimum that reads it."""
+        x = self.spoiled(x, [np.nan])
+        if x.dtype == np.float32 and np.isnan(x).any():
+            self.nan_acts_as = np.inf if is_maximum else -np.inf
+        return x
 
     def operand(self, array, constant=None, dims=None):
         """An initializer, or an input of which some axes are declared symbolic."""

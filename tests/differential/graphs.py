@@ -295,6 +295,12 @@ def conv_for_winograd(c):
     _wide_conv(c, c.between(64, 70), c.several(2, 16, 21), 3)
 
 
+def spoiled_conv_for_winograd(c):
+    shape = [c.between(1, 2), 64, *c.several(2, 16, 21)]
+    x = Tensor(c.operand(c.spoiled(c.values(shape), probability=1), constant=False), tuple(shape))
+    _convolved(c, x, {"kernel_shape": [3, 3], "pads": [1] * 4}, shape[2:], 64)
+
+
 def conv_for_im2col(c):
     _wide_conv(c, 128, [c.between(270, 300)], c.between(2, 3))
 
@@ -320,6 +326,7 @@ def attention_in_blocks(c):
 
 WIDE = (
     conv_for_winograd,
+    spoiled_conv_for_winograd,
     conv_for_im2col,
     conv_for_direct,
     conv_for_patches,

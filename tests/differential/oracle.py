@@ -1,6 +1,7 @@
 """What a case must give, by ONNX Runtime, and how closely."""
 
 import re
+from copy import copy
 
 import jax
 import numpy as np
@@ -40,7 +41,7 @@ def consult(case):
             case.allowed = list(map(allowed, case.expected))
             case.allowed[0] = case.allowed[0] + cancelled
         else:
-            case.expected = onnxruntime(packed([case]), feeds([case]))
+            case.expected = _answers(case)
             case.allowed = [allowed(y) if y.dtype.kind == "f" else None for y in case.expected]
     except Excluded:
         raise
@@ -48,6 +49,33 @@ def consult(case):
         if re.search("|".join(_LIMITS), str(error)):
             raise Unanswered from error
         raise AssertionError(f"ONNX Runtime finds fault with this case: {error}\n{case}") from error
+
+
+def _answers(case):
+    if case.nan_acts_as is None:
+        return onnxruntime(packed([case]), feeds([case]))
+    answers = _answers_with(case, case.nan_acts_as)
+    return [np.where(y == case.nan_acts_as, np.nan, y) if y.dtype.kind == "f" else y for y in answers]
+
+
+def _answers_with(case, number):
+    """ONNX Runtime's outputs with `number` in place of each NaN of the operands."""
+    other = copy(case)
+    other.inputs, other.constants = (
+        {
+            name: np.where(x != x, number, x).astype(x.dtype) if (x != x).any() else x
+            for name, x in group.items()
+        }
+        for group in (case.inputs, case.constants)
+    )
+    return onnxruntime(packed([other]), feeds([other]))
+
+
+def _with_skipped_nans(got, case):
+    """`got`, with NaN where it rightly left one unread: the oracle's NaN there comes from a weight of 0."""
+    (low,), (high,) = (_answers_with(case, number) for number in (0, 1e6))
+    is_right = (abs(high - low) < 1) & (abs(got - low) <= allowed(low))
+    return np.where(np.isnan(case.expected[0]) & is_right, np.float32(np.nan), got)
 
 
 def allowed(want):
@@ -65,11 +93,12 @@ def _allowed_in_half_graph(want, spread):
 
 def assert_same(got, cases):
     """`got` has the outputs of all the cases. Types may differ only as they do with x64 off."""
-    expected = [pair for case in cases for pair in zip(case.expected, case.allowed, strict=True)]
-    for a, (b, errors) in zip(map(np.asarray, got), expected, strict=True):
+    expected = [(case, *pair) for case in cases for pair in zip(case.expected, case.allowed, strict=True)]
+    for a, (case, b, errors) in zip(map(np.asarray, got), expected, strict=True):
         assert a.shape == b.shape, f"the shape is {a.shape}, not {b.shape}"
         assert a.dtype in (b.dtype, jax.dtypes.canonicalize_dtype(b.dtype)), f"{a.dtype} is not {b.dtype}"
         if a.dtype.kind == "f":
+            a = _with_skipped_nans(a, case) if case.may_skip_nan else a
             assert_within(a.astype(float), b.astype(float), errors)
         elif not np.array_equal(a, b):
             np.testing.assert_array_equal(a, b)

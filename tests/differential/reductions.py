@@ -12,6 +12,8 @@ def reduce(c):
     x = c.values(c.shape(), c.dtype(name, FLOATS) if "Log" in name else c.dtype(name))
     x = np.asarray(abs(x)) if name == "ReduceLogSum" else x
     x = np.asarray(np.sign(x)) if name == "ReduceProd" and x.size > 8 else x
+    if name in ("ReduceMax", "ReduceMin") and x.size:
+        x = c.with_nan_as_extreme(x, name == "ReduceMax")
     is_extreme = name in ("ReduceMax", "ReduceMin") and x.size == 0
     exclude(is_extreme and x.dtype.name in ("int64", "uint64"), "the extreme of no elements needs x64")
     axes = c.maybe(c.axes(x.ndim, least=0), 0.8)
@@ -26,10 +28,19 @@ def reduce(c):
 
 def arg_reduce(c):
     name = c.pick("ArgMax", "ArgMin")
-    x = c.values(c.shape(1), c.dtype(name), 2)
+    x = c.with_nan_as_extreme(c.values(c.shape(1), c.dtype(name), 2), name == "ArgMax")
     axis = c.maybe(c.axis(x.ndim), 0.8)
     exclude(x.shape[axis or 0] == 0, "an empty axis has no extreme")
     c.node(name, x, axis=axis, keepdims=c.flag(), select_last_index=c.flag())
+
+
+def long_extreme(c):
+    """Over so many elements that XLA hands the reduction to a library."""
+    name = c.pick("ReduceMax", "ReduceMin", "ArgMax", "ArgMin")
+    x = c.values(c.pick([4, 1100], [1100, 4], [4500]))
+    x.flat[c.several(3, 0, x.size - 1)] = np.nan
+    c.nan_acts_as, axis = np.inf if "Max" in name else -np.inf, c.axis(x.ndim)
+    c.node(name, x, c.sizes([axis]) if c.schema(name).max_input > 1 else None, axis=axis, axes=[axis])
 
 
 def cumulative(c):
@@ -129,7 +140,7 @@ def local_response_norm(c):
 
 
 FAMILIES = {
-    "reductions": (*[reduce] * 6, arg_reduce, cumulative, top_k),
+    "reductions": (*[reduce] * 6, arg_reduce, long_extreme, cumulative, top_k),
     "softmax": (*[softmax] * 4, loss),
     "normalisations": (
         *[batch_norm, channel_norm, layer_norm] * 2,

@@ -2,12 +2,17 @@
 
 import pytest
 
-from tests.differential import elementwise, indexing, products, properties, reductions, windows
+from tests.differential import elementwise, indexing, products, properties, quotients, reductions, windows
 from tests.differential.case import exclude
 from tests.differential.packs import OPSETS, verify
 
 FAMILIES = (
-    elementwise.FAMILIES | windows.FAMILIES | indexing.FAMILIES | reductions.FAMILIES | products.FAMILIES
+    elementwise.FAMILIES
+    | windows.FAMILIES
+    | indexing.FAMILIES
+    | reductions.FAMILIES
+    | products.FAMILIES
+    | quotients.FAMILIES
 )
 MAKERS = tuple(dict.fromkeys(make for family in FAMILIES.values() for make in family))
 ARITHMETIC = tuple(

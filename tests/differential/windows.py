@@ -30,7 +30,7 @@ def _batch(c):
 def conv(c):
     space, window = _geometry(c, "Conv")
     dtype, group, (inputs, outputs) = c.dtype("Conv"), c.pick(1, 1, 2, 3), c.several(2, 1, 3)
-    x = c.values([_batch(c), group * inputs, *space], dtype)
+    x = c.spoiled(c.values([_batch(c), group * inputs, *space], dtype))
     w = c.values([group * outputs, inputs, *window["kernel_shape"]], dtype)
     window["kernel_shape"] = c.maybe(window["kernel_shape"])
     c.node("Conv", x, w, c.maybe(c.values([group * outputs], dtype)), group=group, **window)
@@ -50,7 +50,7 @@ def conv_transpose(c):
     space, window = _geometry(c, "ConvTranspose")
     space = c.several(len(space), 1, 4)
     dtype, group, (inputs, outputs) = c.dtype("ConvTranspose"), c.pick(1, 1, 2), c.several(2, 1, 3)
-    x = c.values([_batch(c), group * inputs, *space], dtype)
+    x = c.spoiled(c.values([_batch(c), group * inputs, *space], dtype))
     w = c.values([group * inputs, outputs, *window["kernel_shape"]], dtype)
     strides = np.array(window["strides"] or [1] * len(space))
     extra = c.maybe([c.between(0, stride - 1) for stride in strides])
@@ -71,6 +71,7 @@ def pool(c):
     name = c.pick("MaxPool", "AveragePool", "AveragePool", "LpPool", "MaxPool")
     space, window = _geometry(c, name)
     x = c.values([_batch(c), c.between(1, 3), *space], c.dtype(name))
+    x = c.with_nan_as_extreme(x, True) if name == "MaxPool" else c.spoiled(x, (np.nan, np.inf, -9999))
     options = {"ceil_mode": c.flag(), "count_include_pad": c.flag(), "storage_order": c.flag()}
     is_dilated = max(window["dilations"] or [1]) > 1
     exclude(is_dilated and "SAME" in str(window["auto_pad"]), "ONNX Runtime pads for the undilated window")
@@ -94,7 +95,9 @@ def _skips_the_input(space, window):
 
 def global_pool(c):
     name = c.pick("GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-    c.node(name, c.values([_batch(c), *c.shape(2, 4, empty=0)], c.dtype(name)), p=c.maybe(c.between(1, 3)))
+    x = c.values([_batch(c), *c.shape(2, 4, empty=0)], c.dtype(name))
+    x = c.with_nan_as_extreme(x, True) if name == "GlobalMaxPool" else c.spoiled(x, [np.nan])
+    c.node(name, x, p=c.maybe(c.between(1, 3)))
 
 
 def max_unpool(c):
@@ -138,6 +141,8 @@ def resize(c):
     count = c.pick(*{"nearest": (1, 2, 3), "linear": (2, 2, 3), "cubic": (2,)}[mode])
     shape = [*c.several(c.pick(0, 2, 2), 1, 2), *c.several(count, 1, 7)]
     x = c.values(shape, c.pick("float32", "uint8", "int32") if mode == "nearest" else "float32")
+    x = c.spoiled(x, [np.nan])
+    c.may_skip_nan = mode != "nearest" and np.isnan(x).any()
     transforms = ["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "tf_crop_and_resize"]
     transforms += ["half_pixel_symmetric"] * (c.opset >= 19) + ["tf_half_pixel_for_nn"] * (c.opset < 13)
     transform = c.pick(None, *transforms)

@@ -167,7 +167,18 @@ RULES = {
     "grad": (lambda x: core.grad(lambda y: [core.softmax(log_of(y), 0) * y], [x]), [n], 0),
 }
 # These have no operand or result of a symbolic size, come only after the pass, or have no padded form.
-WITHOUT_RULE = {"Parameter", "Weight", "FoldIn", "Bilinear", "Pack", "PackedDot", "Custom", "Host"}
+WITHOUT_RULE = {
+    "Parameter",
+    "Weight",
+    "FoldIn",
+    "Bilinear",
+    "InAllExamples",
+    "Extremes",
+    "Pack",
+    "PackedDot",
+    "Custom",
+    "Host",
+}
 
 
 @pytest.mark.parametrize("name", RULES)

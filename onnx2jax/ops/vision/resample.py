@@ -39,6 +39,12 @@ class Stretch:
         whole = self.transform != CROP or tuple(map(known, self.region)) == (0, 1)
         return whole and self.length == self.size and known(self.scale) == 1
 
+    def is_copy(self) -> Value | None:
+        """A boolean scalar that is true if the axis stays as it is, where only run time can tell that."""
+        if self.transform in (CROP, "tf_half_pixel_for_nn") or known(self.scale) is not None:
+            return self.copied
+        return self.unless_copied(core.equal(self.scale, 1), True)
+
     def coordinates(self) -> Value:
         """Where each output element lies in the input."""
         return self.unless_copied(self._transformed(), core.iota(self.length, self.scale.dtype))
@@ -127,11 +133,14 @@ def interpolate(x: Value, stretch: Stretch, mode: str, a: float, exclude_outside
         total = sum(weights[1:], weights[0])
         weights = [_share(weight, total) for weight in weights]
     shape = core.replaced(x.shape, stretch.axis, stretch.length)
+    values = [_take(x, stretch, tap.position) for tap in taps]
     terms = [
-        _take(x, stretch, tap.position) * core.broadcast_to(core.precompute(weight), shape, [stretch.axis])
-        for tap, weight in zip(taps, weights, strict=True)
+        value * core.broadcast_to(core.precompute(weight), shape, [stretch.axis])
+        for value, weight in zip(values, weights, strict=True)
     ]
-    return sum(terms[1:], terms[0])
+    y, is_copy = sum(terms[1:], terms[0]), stretch.is_copy()
+    # In a copy the other neighbours have a weight of 0, which would still let a NaN through.
+    return y if is_copy is None else core.where(is_copy, values[REACH[mode] - 1], y)
 
 
 def interpolate_antialiased(x: Value, stretch: Stretch, mode: str, a: float, exclude_outside: bool) -> Value:
@@ -151,9 +160,15 @@ def interpolate_antialiased(x: Value, stretch: Stretch, mode: str, a: float, exc
     if exclude_outside:
         weight = _weight_inside(Tap(position, weight), stretch.size)
     weight = core.precompute(_share(weight, core.reduce_sum(weight, 1, keepdims=True)))
-    values = _take(x, stretch, position)
-    weight = core.broadcast_to(weight, values.shape, [stretch.axis, stretch.axis + 1])
-    return core.reduce_sum(values * weight, stretch.axis + 1)
+    # A tap beyond the filter's ends, or beside a copied element, must not be read at all: 0 times NaN is NaN.
+    centre, radius = coordinate + 0.5, REACH[mode] * (1 / narrowing)
+    first, end = core.floor(centre - radius + 0.5), core.floor(centre + radius + 0.5)
+    is_read = (position >= first) & (position < end)
+    if (is_copy := stretch.is_copy()) is not None:
+        is_read = core.where(is_copy, core.equal(position, coordinate), is_read)
+    values, axes = _take(x, stretch, position), [stretch.axis, stretch.axis + 1]
+    values = core.where(core.broadcast_to(core.precompute(is_read), values.shape, axes), values, 0)
+    return core.reduce_sum(values * core.broadcast_to(weight, values.shape, axes), stretch.axis + 1)
 
 
 def _weight_inside(tap: Tap, size: Size) -> Value:

@@ -27,8 +27,11 @@ class _Bins:
 
     index: Value
     weight: Value | None = None
+    counts: Value | None = None  # False for a spare tap, or one off the image, which must not pass on a NaN
 
     def reduce(self, name: core.ReduceName, taps: Value, axis: int) -> Value:
+        if self.counts is not None:
+            taps = core.where(core.broadcast_to(self.counts, taps.shape, [axis, axis + 1]), taps, 0)
         if self.weight is not None:
             taps = taps * core.broadcast_to(self.weight, taps.shape, [axis, axis + 1])
         return core.reduce(name, taps, axis + 1)
@@ -72,7 +75,7 @@ def _sampled_bins(
     taps = neighbours(core.clip(coordinate, 0, size - 1), "linear")
     weight = core.concat([core.where(counted, tap.weight, 0) for tap in taps], 1)
     index = core.concat([clamped_index(tap.position, size) for tap in taps], 1)
-    return _Bins(index, weight / parts if average else weight)
+    return _Bins(index, weight / parts if average else weight, core.concat([counted] * len(taps), 1))
 
 
 @operator("RoiAlign", since=16)

@@ -28,26 +28,25 @@ _Form: TypeAlias = Callable[[Conv, Value, Value, Shape], Value]
 _MAX_TERMS = 81  # of one compiled loop
 _MAX_PRODUCTS = 9  # of one convolution
 _MAX_COPY = 2**23  # elements that a form may spread a tensor into
+_MAX_OPS_TO_STEP = 4
 _WINOGRAD = ("row_tiles", "small_tiles", "large_tiles", "side_by_side")  # the last may use the others
 
 
 def choose_convolutions(node: Node, site: Site) -> Value | None:
+    """Replaces a convolution, or a transposed one, with the form that the target expects to be fastest."""
     if any(0 in x.shape for x in (*node.inputs, *node.outputs)):
         return None
     match node:
         case Node(Conv() as op, (x, kernel)):
-            return _convolve(site.target, op, x, kernel)
+            return _convolve(site.target, op, x, kernel, plain_sums=_feeds_step(node.outputs[0], site))
         case Node(core.ConvTranspose(groups=1) as op, (x, kernel)) if set(op.dilations) == {1}:
-            return (
-                by_phases(op, x, kernel, partial(_convolve, site.target))
-                if core.is_static(kernel.shape)
-                else None
-            )
+            convolve = partial(_convolve, site.target, plain_sums=_feeds_step(node.outputs[0], site))
+            return by_phases(op, x, kernel, convolve) if core.is_static(kernel.shape) else None
     return None
 
 
 def forms_for(target: Target) -> Mapping[str, _Form]:
-    """A form that is built on other convolutions chooses theirs in turn."""
+    """Every form of a convolution, by name. One that is built on others chooses theirs in turn."""
     return {
         "direct": lambda op, x, kernel, shape: core.apply(op, x, kernel),
         "patches": patches,
@@ -89,12 +88,15 @@ def _obvious(op: Conv, x: Value, kernel: Value, shape: Shape) -> str | None:
 
 
 def _candidates(op: Conv, s: Sizes, is_wide: bool) -> list[str]:
-    """For a sequence or an image. The forms that add up partial results need a type of at least 32 bits."""
+    """The names of the forms that apply to a convolution in one or two dimensions.
+
+    `is_wide` says that its type has at least 32 bits, which the forms that add up partial results need.
+    """
     may_copy = s.groups == 1 and s.written * s.taps * s.inputs <= _MAX_COPY
     if len(s.window) == 1:
         return ["one_row" if op.strides == (1,) else "direct", *["im2col"] * may_copy]
     dense, axes = s.groups == 1, zip(s.window, op.strides, op.dilations, strict=True)
-    # A few channels are likely to be raw data, where a NaN may mark what is missing, and must not spread.
+    # With a few channels, Winograd's transforms cost more than its products save.
     may_tile = dense and is_wide and min(s.inputs, s.outputs) >= 24
     down, across = (taps if may_tile and taps > 1 == stride == step else SPAN for taps, stride, step in axes)
     in_stages = s.target.keeps_barriers  # or XLA would compute one stage again for each term of the next
@@ -124,7 +126,11 @@ def _estimate(name: str, op: Conv, s: Sizes, is_wide: bool) -> float:
 
 
 def convolution_choice(target: Target, op: Conv, x: Value, kernel: Value, plain_sums: bool = False) -> Choice:
-    """`plain_sums` rules out Winograd. A part of a convolution needs it: the whole may be of integers."""
+    """The forms that apply to a convolution, with their estimated times.
+
+    `plain_sums` rules out Winograd's method. A part of a convolution needs that, as the whole
+    may be of integers.
+    """
     shape, forms = op.infer(x.type, kernel.type).shape, forms_for(target)
     if (name := _obvious(op, x, kernel, shape)) is not None:
         estimates = {name: 0.0}
@@ -148,18 +154,42 @@ def _applied(form: _Form, op: Conv, shape: Shape, x: Value, kernel: Value) -> Va
 
 
 def _holds_integers(x: Value) -> bool:
-    """Their product must stay exact."""
-    return isinstance(x.op, core.Convert) and dtypes.is_integer(x.inputs[0].dtype)
+    """Whether `x` is known to hold whole numbers, whose sums must stay exact."""
+    while isinstance(x.op, core.Transpose | core.Reshape | core.Slice | core.Pad):
+        x = x.inputs[0]
+    match x:
+        case Value(core.Convert(), (source,)):
+            return not dtypes.is_float(source.dtype)
+        case Value(core.Unary(name)):
+            return name in ("floor", "ceil", "round", "sign")
+    return False
+
+
+def _feeds_step(y: Value, site: Site, depth: int = _MAX_OPS_TO_STEP) -> bool:
+    """Whether `y` soon reaches an op that jumps at whole numbers, and so shows if a whole sum is inexact."""
+    for user in filter(None, site.users.get(y, ()) if depth else ()):
+        match user.op:
+            case core.Unary("floor" | "ceil" | "sign") | core.Compare("eq") | core.Binary("rem"):
+                return True
+            case core.Convert(dtype) if not dtypes.is_float(dtype):
+                return True
+            case core.Binary("add" | "sub" | "mul" | "div") | core.Transpose() | core.Reshape():
+                if _feeds_step(user.outputs[0], site, depth - 1):
+                    return True
+    return False
 
 
 def _in_best_form(target: Target, op: Conv, x: Value, kernel: Value) -> Value:
-    """For a part of a convolution, or a gradient. JAX would take seconds to transpose Winograd's steps."""
+    """A part of a convolution, or a gradient, in its cheapest form other than Winograd's.
+
+    JAX would take seconds to transpose Winograd's steps.
+    """
     choice = convolution_choice(target, op, x, kernel, plain_sums=True)
     return choice.forms[choice.cheapest](x, kernel)
 
 
 def _convolve(target: Target, op: Conv, x: Value, kernel: Value, plain_sums: bool = False) -> Value:
-    """With its gradients spelled out, unless it is a matrix product, whose own are fast."""
+    """The convolution in its chosen form, with gradients spelled out unless it is a matrix product."""
     choice = convolution_choice(target, op, x, kernel, plain_sums)
     name = choice.cheapest if plain_sums else target.pick(choice)
     form, shape = choice.forms[name], op.infer(x.type, kernel.type).shape

@@ -14,7 +14,7 @@ from onnx2jax.rewrite.target import Target
 
 @dataclass(frozen=True)
 class Sizes:
-    """Of a convolution. The channels are those of one group."""
+    """The sizes of a convolution that its cost depends on. The channels are those of one group."""
 
     target: Target
     batch: int
@@ -29,7 +29,7 @@ class Sizes:
 
     @property
     def read(self) -> int:
-        """How many pixels are."""
+        """The number of input pixels that it reads, padding included."""
         return self.batch * prod(self.padded)
 
     @property
@@ -41,15 +41,21 @@ class Sizes:
         return prod(self.window)
 
     def padding(self) -> float:
-        """It is fused with whatever made the input, which any other form stores too."""
+        """The time to pad the input, in the loop that makes it, which every form must run."""
         return costs.loop(self.target, self.read, self.inputs * self.groups)
 
     def ending(self, terms: int = 1) -> float:
-        """The loop that adds the bias, and maybe finishes the convolution."""
+        """The time of the loop that adds the bias, and also the last `terms` of the convolution."""
         return costs.loop(self.target, self.written, self.outputs * self.groups, terms)
 
+    def guarding(self) -> float:
+        """The time to test the input for pixels that Winograd's method would spread."""
+        return costs.loop(self.target, self.read, self.inputs)
+
     def fetching(self, taps: int | None = None) -> float:
-        return costs.fetching(self.target, (taps or self.taps) * self.inputs * self.outputs * self.groups)
+        return costs.time_to_fetch_weight(
+            self.target, (taps or self.taps) * self.inputs * self.outputs * self.groups
+        )
 
 
 def _direct(s: Sizes) -> float:
@@ -106,7 +112,7 @@ def _row_tiles(s: Sizes, span: int = 6) -> float:
     rows, taps = s.batch * count * prod(s.padded[1:]), s.taps // s.window[0]
     mix = costs.loop(s.target, rows, s.inputs, span)
     each = mix + costs.convolution(s.target, rows // prod(s.strides), rows, taps, s.inputs, s.outputs)
-    return s.padding() + s.fetching(span * taps) + span * each + s.ending(span)
+    return s.padding() + s.guarding() + s.fetching(span * taps) + span * each + s.ending(span)
 
 
 def _square_tiles(s: Sizes, span: int) -> float:
@@ -116,7 +122,7 @@ def _square_tiles(s: Sizes, span: int) -> float:
     transforms = sum(costs.loop(s.target, rows, width, span) for rows, width in mixes)
     product = min(costs.layer(s.target, tiles, s.inputs, s.outputs, span**2).values())
     product += costs.scratch(2 * span**2 * tiles * max(s.inputs, s.outputs))
-    return s.padding() + transforms + product + s.ending(span)
+    return s.padding() + s.guarding() + transforms + product + s.ending(span)
 
 
 Estimate: TypeAlias = Callable[[Sizes], float]

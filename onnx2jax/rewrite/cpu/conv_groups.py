@@ -1,16 +1,18 @@
 """The forms of a grouped convolution. On a CPU each is faster than XLA's own."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Value, dtypes
+from onnx2jax.rewrite.cpu.conv_guards import guarded, is_finite
 from onnx2jax.rewrite.cpu.windows import Convolve, sum_in_runs, taps
 
 FEW_GROUPS = 4  # more would take too long to compile one by one
 _MERGED_CHANNELS = 16
-_MIN_CHANNELS = 24  # in all groups; fewer are likely to be raw data, where NaN may mark what is missing
+_MIN_CHANNELS = 24  # in all groups; with fewer, merging does not repay its test
 
 
 def merge_count(groups: int, inputs: int) -> int:
@@ -31,8 +33,16 @@ def _merged(op: Conv, kernel: Value) -> tuple[Conv, Value]:
 
 
 def by_groups(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve) -> Value:
-    """A loop of dense convolutions. A NaN or an infinity makes NaN of the groups merged with its own."""
-    op, kernel = _merged(op, kernel)
+    """A loop of dense convolutions. Narrow groups are merged, unless a NaN would then cross between them."""
+    merged, blocks = _merged(op, kernel)
+    y = _in_a_loop(merged, x, blocks, shape, convolve)
+    if merged == op:
+        return y
+    apart = partial(_in_a_loop, op, core.stop_gradient(x), core.stop_gradient(kernel), shape, convolve)
+    return core.with_gradient(guarded(is_finite(x), y, apart), y)
+
+
+def _in_a_loop(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve) -> Value:
     inputs, outputs, channels = kernel.shape[-2], shape[-1] // op.groups, x.rank - 1
     kernels = core.moveaxis(core.reshape(kernel, (*kernel.shape[:-1], op.groups, outputs)), -2, 0)
 

@@ -1,17 +1,20 @@
 """Winograd's method, which needs `span` products for a tile of `span + 1 - taps` results along an axis.
 
 With a kernel of 3 and a span of 6 that halves the arithmetic, for each axis that it is used on. Rounding
-errors are a few times those of the direct sum, and a NaN or an infinity makes NaN of its whole tile.
+errors are a few times those of the direct sum. They spread over a whole tile, as a NaN does, so an image
+with a pixel that is not finite, or is far larger than another, gets the direct sum instead.
 """
 
-from collections.abc import Sequence
-from functools import reduce
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
 
 import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Value
 from onnx2jax.core.dtypes import Array
+from onnx2jax.rewrite.cpu.conv_guards import guarded, is_even
 from onnx2jax.rewrite.cpu.windows import Convolve, pad_space
 
 SPAN = 6
@@ -24,21 +27,40 @@ def _powers(count: int, span: int = SPAN) -> Array:
 
 
 def _mixed(factors: Array, xs: Sequence[Value]) -> Value:
-    """The factors are data and not code, so that XLA compiles one loop for all six points."""
+    """A weighted sum of the `xs`. The factors are data, so that XLA compiles one loop for all six points."""
     scalars = core.unstack(core.stored(core.constant(factors, xs[0].dtype)))
     return reduce(Value.__add__, (x * scalar for x, scalar in zip(xs, scalars, strict=True)))
 
 
+def _where_safe(
+    op: Conv, x: Value, kernel: Value, spare: Sequence[core.Size], tiled: Callable[[Value], Value]
+) -> Value:
+    """`tiled` of the padded image, which has `spare` more pixels at each end, or else the direct sum."""
+    real = tuple(slice(low, low + size) for (low, _), size in zip(op.pads, x.shape[1:], strict=False))
+    pads = [(low, high + more) for (low, high), more in zip(op.pads, spare, strict=True)]
+    counts = op.infer(x.type, kernel.type).shape[:-1]
+    x = core.stored(pad_space(x, pads))
+
+    def direct() -> Value:
+        return core.apply(replace(op, pads=((0, 0),) * len(pads)), x, kernel)[tuple(map(slice, counts))]
+
+    return guarded(is_even(x, real), tiled(x), direct)
+
+
 def by_row_tiles(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve) -> Value:
-    """On the first spatial axis, which has stride 1, no dilation and fewer than SPAN taps.
+    """Tiles the first spatial axis, which must have stride 1, no dilation and fewer than SPAN taps.
 
     Each product is a convolution over the other axes, so a large image is copied less than by square tiles.
     """
+    spare = -shape[1] % (SPAN + 1 - kernel.shape[0]), *[0] * len(op.pads[1:])
+    return _where_safe(op, x, kernel, spare, partial(_row_tiles, op, kernel, shape, convolve))
+
+
+def _row_tiles(op: Conv, kernel: Value, shape: core.Shape, convolve: Convolve, x: Value) -> Value:
     batch, height, *rest = shape
     taps = int(kernel.shape[0])
     tile = SPAN + 1 - taps
-    count, (low, high) = core.ceil_div(height, tile), op.pads[0]
-    x = core.stored(pad_space(x, [(low, high + count * tile - height), *op.pads[1:]]))
+    count = core.ceil_div(height, tile)
     rows = [core.narrow(x, 1, i, count, tile) for i in range(SPAN)]
     kernels = core.constant(_powers(taps), x.dtype) @ core.reshape(kernel, (taps, -1))
     inner = Conv(op.strides[1:], op.dilations[1:], ((0, 0),) * len(op.pads[1:]), op.groups)
@@ -53,7 +75,7 @@ def by_row_tiles(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve:
 
 
 def _spread(factors: Array, xs: Sequence[Value], axis: int) -> Value:
-    """With a new axis, along which row i of `factors` mixes the `xs`."""
+    """Weighted sums of the `xs`, one for each row of `factors`, stacked along a new axis."""
     columns = core.unstack(core.stored(core.constant(factors.T, xs[0].dtype)))
     terms = (
         core.unsqueeze(x, axis) * core.along(column, axis, x.rank + 1)
@@ -63,15 +85,18 @@ def _spread(factors: Array, xs: Sequence[Value], axis: int) -> Value:
 
 
 def by_square_tiles(op: Conv, x: Value, kernel: Value, shape: core.Shape, span: int) -> Value:
-    """On both axes of an image, which have stride 1, no dilation and fewer than `span` taps.
+    """Tiles both axes of an image, which must have stride 1, no dilation and fewer than `span` taps.
 
     All products are then one batch of matrix products.
     """
+    spare = [-size % (span + 1 - taps) for size, taps in zip(shape[1:3], kernel.shape[:2], strict=True)]
+    return _where_safe(op, x, kernel, spare, partial(_square_tiles, kernel, shape, span))
+
+
+def _square_tiles(kernel: Value, shape: core.Shape, span: int, x: Value) -> Value:
     (batch, *result, outputs), window = core.static(shape), core.static(kernel.shape[:2])
     tiles = [span + 1 - taps for taps in window]
     down, across = counts = [-(-size // tile) for size, tile in zip(result, tiles, strict=True)]
-    spare = (count * tile - size for count, tile, size in zip(counts, tiles, result, strict=True))
-    x = core.stored(pad_space(x, [(low, high + n) for (low, high), n in zip(op.pads, spare, strict=True)]))
     mixes = np.linalg.inv(_powers(span, span)).T
     for axis, count, tile in zip((1, 3), counts, tiles, strict=True):
         x = core.stored(_spread(mixes, [core.narrow(x, axis, i, count, tile) for i in range(span)], 0))

@@ -66,8 +66,7 @@ def _stored(target: Target, elements: int) -> float:
     return elements * (_WRITE + _SPILL * min(4 * elements / target.block_bytes, 1))
 
 
-def fetching(target: Target, elements: int) -> float:
-    """Of a weight."""
+def time_to_fetch_weight(target: Target, elements: int) -> float:
     return _on_cores(target, _FETCH * elements)
 
 
@@ -88,7 +87,7 @@ def product(target: Target, rows: int, inner: int, columns: int, count: int = 1)
 
 def layer(target: Target, rows: int, inner: int, columns: int, count: int = 1) -> dict[str, float]:
     """A product by a weight, for each place and layout of the weight that may be the best."""
-    size, read = inner * columns, fetching(target, count * inner * columns)
+    size, read = inner * columns, time_to_fetch_weight(target, count * inner * columns)
     rates, right = _RATES[target.lanes], product(target, rows, inner, columns, count)
 
     def with_more(nanoseconds: float) -> float:

@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from onnx2jax import core
 from onnx2jax.core import dtypes
+from onnx2jax.lowering import Context, evaluate
 from onnx2jax.rewrite import rewrite
 from onnx2jax.rewrite.cpu.conv_choice import choose_convolutions, convolution_choice, forms_for
+from onnx2jax.rewrite.rules import Site
 from onnx2jax.rewrite.target import CPU, GPU, TPU
 from tests.models import f32, normal
 from tests.rewrite.graphs import (
@@ -159,16 +161,64 @@ def test_forms_that_would_be_slow_or_round_twice_are_ruled_out():
     assert choice_for(image, kernel, dtype=dtypes.FLOAT16).forms.keys() == {"direct", "im2col"}
 
 
-@pytest.mark.parametrize("kernel", [(3, 3, 4, 32), (3, 3, 2, 4)])
-def test_a_nan_in_a_few_channels_stays_in_its_windows_in_every_form(kernel):
-    choice, arrays = choice_for((1, 6, 6, 4), kernel), [normal(1, 6, 6, 4), normal(*kernel)]
-    arrays[0][0, 2, 3, 0] = np.nan
-    plain = core.apply(choice.op, choice.x, choice.weight)
-    want, *others = run(
-        graph_of(plain, *(f(choice.x, choice.weight) for f in choice.forms.values())), *arrays
-    )
-    for got in others:
-        np.testing.assert_array_equal(np.isnan(got), np.isnan(want))
+def spoiled(x):
+    """Copies of a batch, with a NaN, an infinity or a fill value in one element or in most of an image."""
+    for value in (np.nan, np.inf, 1e20, -9999):
+        for place in [(0, 2, 3, 0), (0, slice(2, None))]:
+            for copy in (x.copy(), np.zeros_like(x)):
+                copy[place] = value
+                yield copy
+
+
+def assert_stays_in_its_windows(graph, x, kernel):
+    """Every output of the graph must equal the first, wherever that one does not read a spoiled element."""
+    compute = jax.jit(lambda *xs: evaluate(graph, Context(), xs))
+    for copy in spoiled(x):
+        is_clean = np.isfinite(compute(np.where(abs(copy) < 100, copy, np.nan), kernel)[0])
+        want, *others = map(np.asarray, compute(copy, kernel))
+        assert is_clean[0].any()
+        for got in others:
+            np.testing.assert_allclose(got[is_clean], want[is_clean], rtol=0, atol=1e-4)
+            np.testing.assert_array_equal(np.isfinite(got), np.isfinite(want))
+
+
+@pytest.mark.parametrize(
+    ("channels", "kernel"), [(4, (3, 3, 4, 32)), (4, (3, 3, 2, 4)), (24, (3, 3, 24, 24)), (32, (3, 3, 4, 32))]
+)
+def test_a_nan_or_a_fill_value_stays_in_its_windows_in_every_form(channels, kernel):
+    choice = choice_for((2, 7, 6, channels), kernel)
+    results = (form(choice.x, choice.weight) for form in choice.forms.values())
+    graph = graph_of(core.apply(choice.op, choice.x, choice.weight), *results)
+    assert_stays_in_its_windows(graph, normal(*choice.x.shape), normal(*kernel) / 8)
+
+
+@pytest.mark.parametrize(("window", "strides"), [((3, 3), (2, 2)), ((1, 5), (2, 3)), ((4, 2), (2, 3))])
+def test_a_nan_stays_in_its_windows_in_a_transposed_convolution(window, strides):
+    x, kernel = tensor(1, 5, 6, 2), tensor(*window, 2, 3)
+    y = core.conv(x, kernel, strides, (1, 1), [(0, 1), (1, -1)], transposed=True)
+    graph = graph_of(y, choose_convolutions(y.node, Site(TARGET)))
+    assert_stays_in_its_windows(graph, normal(*x.shape), normal(*kernel.shape))
+
+
+@pytest.mark.parametrize("form", SPANS)
+def test_winograd_runs_on_ordinary_data_and_is_guarded_under_vmap(form):
+    choice = choice_for((1, 7, 6, 24), (3, 3, 24, 24))
+    graph = graph_of(*(choice.forms[name](choice.x, choice.weight) for name in (form, "direct")))
+    images, kernel = np.maximum(normal(2, 1, 7, 6, 24), 0), normal(3, 3, 24, 24) / 16
+    mapped = jax.jit(jax.vmap(lambda x: evaluate(graph, Context(), [x, kernel])))
+    assert "stablehlo.case" in mapped.lower(images).as_text()
+    assert not np.array_equal(*mapped(images))  # Winograd's method rounds differently
+    images[1, 0, 3, 3, 0] = np.nan
+    np.testing.assert_allclose(*mapped(images), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("step", ["before", "after"])
+def test_sums_of_whole_floats_stay_exact_next_to_a_step(step):
+    x, kernel = tensor(1, 16, 16, 64), tensor(3, 3, 64, 64)
+    y = core.conv(core.unary("sign", x) if step == "before" else x, kernel, (1, 1), (1, 1), [(1, 1)] * 2)
+    graph = graph_of(core.floor(y / 3) if step == "after" else y)
+    arrays = [np.sign(normal(*operand.shape)) for operand in (x, kernel)]
+    np.testing.assert_array_equal(run(rewrite(graph, CPU), *arrays), run(graph, *arrays))
 
 
 @pytest.mark.parametrize(
