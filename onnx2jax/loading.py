@@ -76,8 +76,7 @@ def load(
         tuner=Tuner() if tune else None,
     )
     model, arrays = named(*read_model(source, chosen.custom_ops), names)
-    if training is not None:
-        model, arrays = untied(model, arrays)
+    model, arrays = untied(model, arrays, every_batch_norm=training is not None)
     program = program_with_params(model, arrays, chosen, trainable)
     _ = program.signature  # an invalid model is refused now, not at its first call
     program.check_bounds()

@@ -26,17 +26,18 @@ _V = TypeVar("_V")
 
 
 class BoundedExpansion(SymbolicExpansion):
-    """Its own Resolver and Guide. `hints` has a typical value for each symbol of the inputs.
+    """Expands a graph for all sizes up to their bounds, and records the guards that it relies on.
 
-    New symbols are named as at load, so that `bounds=` can name them.
+    It also serves as the `Resolver` of its scope, and as the `Guide` that settles comparisons of sizes. For
+    those, `hints` has a typical value for each symbol of the inputs. New symbols are named as at load, so
+    that `bounds=` can name them.
     """
 
     def __init__(self, custom: Operators, hints: Mapping[str, int]) -> None:
         super().__init__(custom)
         self.definitions: dict[str, Definition] = {}
-        self.guards: dict[
-            Dim, Value
-        ] = {}  # each size that must not be negative, and the claim that it is not
+        # Each size that must not be negative, and the claim that it is not.
+        self.guards: dict[Dim, Value] = {}
         self.choices: list[Value] = []  # the other claims that sizes alone decide
         self.claims: list[Value] = []  # and those that data decides
         self._hints = hints
@@ -112,7 +113,7 @@ class BoundedExpansion(SymbolicExpansion):
                     items[name] = core.reshape(y, list(map(self._abbreviated, y.shape)))
 
     def _abbreviated(self, size: Size) -> Size:
-        """A long expression gets a symbol, since later layers would build on it until it is too large."""
+        """The size, or a new symbol for it if it is long, since later layers would make it too large."""
         if len(str(size)) <= _LONG:
             return size
         if size in self._defined:
@@ -132,7 +133,10 @@ class BoundedExpansion(SymbolicExpansion):
         self.claims.append(claim)
 
     def require(self, margin: Dim) -> None:
-        """In a branch, or on a size from inside a loop, it is a claim of that body."""
+        """Records the guard that `margin` is not negative.
+
+        In a branch, or on a size from inside a loop, the guard is a claim of that body.
+        """
         if margin in self.guards:
             return
         scope, order = core.current_scope(), list(self.definitions)

@@ -17,10 +17,12 @@ STEPS_PER_NODE = 100
 
 
 class Exhausted(Exception):
-    """Not an Undecided, to which a control-flow operator would answer with another attempt."""
+    """The budget is spent. This is not an Undecided, after which a control-flow operator would try again."""
 
 
 class Budget:
+    """The steps that an expansion may still take. Each new ONNX node adds some."""
+
     def __init__(self) -> None:
         self._steps = FREE_STEPS
         self._visited: set[int] = set()

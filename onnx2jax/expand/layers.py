@@ -78,7 +78,7 @@ class Use(NamedTuple):
 
 @dataclass(frozen=True)
 class Flow:
-    """Who reads each tensor."""
+    """The nodes that read each tensor."""
 
     readers: Mapping[str, Sequence[Use]]
 
@@ -91,7 +91,7 @@ class Flow:
         return Flow(dict(readers))
 
     def uses(self, tensor: str, *, also_through: Sequence[str] = ()) -> list[Use]:
-        """Past the nodes that only change its type or shape, with the nearest first."""
+        """The uses of a tensor, nearest first, past the nodes that only change its type or shape."""
         found, tensors = [], [tensor]
         for name in tensors:
             for use in self.readers.get(name, ()):
@@ -103,7 +103,7 @@ class Flow:
         return found
 
     def added_to(self, product: OnnxNode) -> Iterator[Use]:
-        """Where something is added to the result of a product, and to nothing else."""
+        """The input that is added to a product's result, if that sum is the only use of the result."""
         uses = self.uses(product.outputs[0])
         if product.op_type.endswith("Integer") and [use.node.op_type for use in uses] == ["Mul"]:
             uses = self.uses(uses[0].node.outputs[0])  # after the scales

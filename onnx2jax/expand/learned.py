@@ -2,7 +2,8 @@
 
 The evidence, from the strongest to the weakest:
 
-1. what no optimizer may touch: fill values, computed tables, whole exponents and epsilons;
+1. what no optimizer may touch: fill values, computed tables, whole exponents, epsilons and
+   quantization scales;
 2. the list of parameters that PyTorch's dynamo exporter leaves in the file;
 3. whether the tensor stands where a layer has its weight or its bias;
 4. its name, its use and its values together.
@@ -72,12 +73,16 @@ class Judge:
         uses, values = self._uses, x.values
         if not any(uses.is_layer(use, values) for use in x.uses) and literals.is_fill(values):
             return _FILL
-        if is_computed_table(values):
+        # This spares most weights the slower tests. The tables in products, such as a DFT, start smoothly.
+        is_plain_weight = values.ndim == 1 or any(map(uses.is_product, x.uses))
+        if not (is_plain_weight and literals.starts_like_noise(values)) and is_computed_table(values):
             return _TABLE
         if any(uses.is_exponent(use) and uses.has_signed_base(use) for use in x.uses) and literals.is_whole(
             values
         ):
             return "an exponent"
+        if any(map(uses.scales_integers, x.uses)):
+            return "a quantization scale"
         is_added = (use for use in x.uses if use.node.op_type in ("Add", "Clip", "Max"))
         if literals.is_tiny(values) and any(map(uses.must_stay_positive, is_added)):
             return "an epsilon"
@@ -85,14 +90,10 @@ class Judge:
 
     def _is_parameter(self, name: str) -> bool | None:
         """Whether PyTorch notes that it is a parameter, or was folded from one. None if there is no note."""
-        state = self._notes.state
-        if not self._lists_parameters or (name not in state and not self._notes.sources.get(name)):
-            return None
-        if name in state:
-            return state[name].is_parameter
-        # The bias that a BatchNorm leaves in the convolution before it is named after the kernel.
-        sources = (y for x in self._notes.sources[name] for y in (x, x.removesuffix("_bias")))
-        return any(state[x].is_parameter for x in sources if x in state)
+        notes = self._notes
+        if self._lists_parameters and (name in notes.state or notes.sources.get(name)):
+            return notes.parameter_behind(name) is not None
+        return None
 
     @cached_property
     def _lists_parameters(self) -> bool:
@@ -100,8 +101,10 @@ class Judge:
 
     def _is_constant_node(self, x: _Tensor) -> bool:
         """Whether PyTorch wrote it as a Constant node, which another tool may have made an initializer."""
-        is_node = self._notes.is_from_pytorch and x.key not in self._notes.initializers
-        return x.name.says_constant_node or (is_node and x.name.is_made_up)
+        notes, name = self._notes, x.name
+        return name.says_constant_node or (
+            name.is_made_up and notes.is_from_pytorch and x.key in notes.constant_nodes
+        )
 
     @cached_property
     def _keeps_parameters_apart(self) -> bool:
@@ -158,16 +161,15 @@ class Judge:
         if x.uses and all(map(uses.is_setting, x.uses)) and (is_plain or not name.is_attribute):
             return _BOUND
         # A folded parameter gets the same kind of name as a number, but only once it has been given axes.
-        if (name.says_number and value.ndim == 0) or (is_plain and not self._may_be_untrained(x)):
+        is_number = name.says_number and value.ndim == 0 and (not name.is_shared or literals.is_short(value))
+        if is_number or (is_plain and not self._may_be_untrained(x)):
             return "an exponent" if any(map(uses.is_exponent, x.uses)) else _NUMBER
         return None
 
     def _may_be_untrained(self, x: _Tensor) -> bool:
         """Whether it comes from a module's state, so that round values may be those it was initialised to."""
         # The TorchScript exporter writes numbers as nodes, and folded parameters as initializers.
-        is_folded = (
-            x.stored_as.startswith("onnx::") and x.key in self._notes.initializers and x.values.ndim > 0
-        )
+        is_folded = x.stored_as.startswith("onnx::") and x.values.ndim > 0 and not self._is_constant_node(x)
         return x.name.is_attribute or (is_folded and self._notes.is_from_pytorch)
 
     def _why_not_array(self, x: _Tensor) -> str | None:

@@ -35,6 +35,14 @@ def is_uniform(x: Array) -> bool:
     return x.size > 0 and bool(x.flat[0] == x.flat[-1] and (x == x.flat[0]).all())
 
 
+def starts_like_noise(x: Array) -> bool:
+    """Whether the first few elements all differ and have both signs, as those of most learned weights do."""
+    x = x.squeeze()
+    corner = x[(slice(4),) * 2 + (0,) * (x.ndim - 2)] if x.ndim > 1 and x.size else x.reshape(-1)[:16]
+    values = corner.astype(np.float32).ravel().tolist()
+    return len(set(values)) == len(values) > 0 and min(values) < 0 < max(values)
+
+
 def is_fill(x: Array) -> bool:
     """Whether it holds an infinity or a NaN, or nothing but one number that is low enough to mask a score."""
     return (is_uniform(x) and _number(x) <= -_FILL) or (x.size <= _MAX_SCANNED and not np.isfinite(x).all())
@@ -68,6 +76,11 @@ def is_plain(x: Array) -> bool:
         return True
     inverse = 1 / min(max(round(1 / size), 1), _MAX_WIDTH)
     return _equals(x, [round(size * 4) / 4, float(f"{size:.0e}"), inverse]) or is_root(x)
+
+
+def is_short(x: Array) -> bool:
+    """Whether the number has at most five digits, which hardly any that training found has."""
+    return _equals(x, [abs(float(f"{_number(x):.5g}"))], 0)
 
 
 def is_fixed_filter(x: Array) -> bool:

@@ -60,7 +60,7 @@ def check_supported(graph: OnnxGraph, custom: Operators) -> None:
 
 
 def _search_error(node: OnnxNode) -> Error:
-    """These operators hold a whole model and its decoding loop. `model_type` says which kind of model."""
+    """The error for an operator that holds a whole model and its decoding loop, such as BeamSearch."""
     task = "text2text-generation" if node.attributes.get("model_type") == 1 else "text-generation"
     if node.op_type == "WhisperBeamSearch" or node.attributes.get("model_type") == 2:
         task = "automatic-speech-recognition"
@@ -86,7 +86,10 @@ def naming(node: OnnxNode) -> Iterator[None]:
 
 
 def explain_crash(node: OnnxNode, error: Exception) -> Error:
-    """The operator lacks a check, or has a bug. Either is ours to mend, so a test that gets here fails."""
+    """The error for an operator that crashed.
+
+    It lacks a check or has a bug. Either is ours to mend, so a test that gets here fails.
+    """
     return InvalidModelError(
         f"{node}: onnx2jax failed on this node ({error!r}). Either its inputs or attributes are "
         "malformed, or this is a fault in onnx2jax, which it surely is if ONNX Runtime runs the file"
@@ -94,7 +97,7 @@ def explain_crash(node: OnnxNode, error: Exception) -> Error:
 
 
 def check_against_schema(node: OnnxNode, operator: Operator, inputs: Sequence[Item | None]) -> None:
-    """For our own operators. A user's may take whatever it likes."""
+    """Checks the types of a built-in operator's inputs and attributes. A custom one may take anything."""
     for index, item in enumerate(inputs):
         if isinstance(item, Value):
             check_operand(node, index, item.dtype)
@@ -121,7 +124,10 @@ def call_operator(
     bind: Callable[[OnnxGraph], Subgraph],
     used: Collection[str],
 ) -> Sequence[Item | None]:
-    """`bind` makes a subgraph callable, and `used` names the outputs that the operator must give."""
+    """Calls a node's operator on its inputs and attributes, and checks the results.
+
+    `bind` makes a subgraph callable, and `used` names the outputs that the operator must give.
+    """
     inputs = list(inputs)
     while inputs and inputs[-1] is None:
         inputs.pop()

@@ -19,7 +19,7 @@ _MAX_SYMBOL = 200  # characters, so that a name alone never reaches the limit on
 
 
 def size_stem(node_name: str) -> str:
-    """The symbols that a node makes have this name, and from the second on a number after it."""
+    """The name of the first symbol that a node makes. Its later ones have a number after this name."""
     return re.sub(r"\W+", "_", node_name).strip("_")[-40:] + "_size"
 
 
@@ -38,7 +38,11 @@ def describe(name: str, item: Item) -> Declared:
 
 
 class SymbolicExpansion(Expansion):
-    """Its own Resolver. A tensor that it cannot make a value of is listed in `unknown` instead."""
+    """Expands a graph on symbolic shapes, and reads no values.
+
+    It also serves as the `Resolver` of its scope. A tensor whose type or rank it cannot tell is listed in
+    `unknown`.
+    """
 
     can_read = False
     steps = 0
@@ -58,10 +62,10 @@ class SymbolicExpansion(Expansion):
         return core.constant(array)
 
     def keep(self, values: Sequence[Value]) -> None:
-        """Nothing runs at load."""
+        """Does nothing, since no program runs at load."""
 
     def rely_on(self, claim: Value) -> None:
-        """Nothing is traced at load."""
+        """Does nothing, since no claim can be checked at load."""
 
     def invent(self) -> Dim:
         return self.new_symbol(size_stem(origin.get()))
@@ -75,7 +79,7 @@ class SymbolicExpansion(Expansion):
         return core.symbol(name)
 
     def input_shapes(self, inputs: Sequence[Declared]) -> dict[str, core.Shape]:
-        """Each unnamed free axis gets a symbol of its own."""
+        """The symbolic shape of each input that declares one. Each unnamed free axis gets its own symbol."""
         self.symbols |= {size: 1 for x in inputs for size in x.shape or () if isinstance(size, str)}
 
         def size_of(name: str, axis: int, size: int | str | None) -> Size:
@@ -118,7 +122,7 @@ class SymbolicExpansion(Expansion):
                 items[output.name] = core.parameter(TensorType(output.dtype, tuple(shape)))
 
     def used(self, node: OnnxNode) -> Collection[str]:
-        """Every tensor gets a shape."""
+        """All of the node's outputs, so that every tensor gets a shape."""
         return [name for name in node.outputs if name]
 
     def results(self, graph: OnnxGraph, items: Mapping[str, Item]) -> list[Item]:

@@ -1,7 +1,7 @@
 """Tells a table that a formula gave from a weight that was learned, by its values alone.
 
-Freezing a learned weight is the worse mistake, so each test asks for a structure that neither training nor a
-usual initialisation gives. Each looks at a corner first, which is as far as it gets with a learned weight.
+A learned weight must not be frozen, so each test asks for a structure that neither training nor a usual
+initialisation gives. Each looks at a corner first, which is as far as it gets with a learned weight.
 """
 
 import math
@@ -46,7 +46,7 @@ def _corner(x: Array) -> _Floats:
 
 
 def _is_repeated(x: Array) -> bool:
-    """Along its first axis, as for a batch or for heads."""
+    """Whether it repeats one table along its first axis, as for a batch or for heads."""
     corner = _corner(x)
     return bool((corner == corner[0]).all()) and all(np.array_equal(part, x[0]) for part in x[1:])
 
@@ -60,7 +60,7 @@ def _rounding(x: _Floats) -> float:
 
 
 def _is_additive_mask(x: Array) -> bool:
-    """Zeros, and one number that is low enough to hide a position."""
+    """Whether it holds only zeros and one number that is low enough to hide a position."""
     corner = _corner(x)
     if x.ndim < 2 or not ((corner == 0) | (corner <= _MASKED)).all():
         return False
@@ -70,7 +70,10 @@ def _is_additive_mask(x: Array) -> bool:
 
 
 def _is_band(x: Array) -> bool:
-    """Ones on several neighbouring diagonals, and zeros elsewhere. An identity may be an initialisation."""
+    """Whether it has ones on several neighbouring diagonals, and zeros elsewhere.
+
+    An identity matrix does not count, since it may be an initialisation.
+    """
     if x.ndim != 2 or min(x.shape) < 4 or not np.isin(_corner(x), (0, 1)).all():
         return False
     diagonals = _floats(np.concatenate([x[:0:-1, 0], x[0]]))
@@ -86,7 +89,7 @@ def _alibi_slopes(heads: int) -> _Floats:
 
 
 def _is_alibi(x: Array) -> bool:
-    """Each head's slope, or its slope times whole distances that all heads share."""
+    """Whether it holds each head's ALiBi slope, or the slope times whole distances that all heads share."""
 
     def fits(part: _Floats) -> bool:
         part = np.where(np.abs(part) < 1e4 * len(x), part, 0).reshape(len(part), -1)  # without a causal mask
@@ -100,7 +103,7 @@ def _is_alibi(x: Array) -> bool:
 
 
 def _is_frequencies(x: Array) -> bool:
-    """A geometric series, or a falling one that a scaling for long contexts has bent a little."""
+    """Whether it is a geometric series, or a falling one that scaling for long contexts has bent."""
     if (_corner(x)[:2] <= 0).any():
         return False
     values = _floats(x)
@@ -121,7 +124,7 @@ def _is_frequencies(x: Array) -> bool:
 
 
 def _is_window(x: Array) -> bool:
-    """Hann's or a power of it, Hamming's, Blackman's or Bartlett's, either symmetric or periodic."""
+    """Whether it is a symmetric or periodic window: Hann or a power of it, Hamming, Blackman or Bartlett."""
     if len(x) < 16 or not -1e-6 <= float(x[0]) <= 0.1 or float(x[len(x) // 2]) < 0.9:
         return False
     values = _floats(x)
@@ -134,7 +137,7 @@ def _is_window(x: Array) -> bool:
 
 
 def _is_filter_bank(x: Array) -> bool:
-    """Rows that are triangles, which follow each other, overlap only their neighbours, and grow wider."""
+    """Whether its rows are triangles that follow each other, overlap only neighbours, and grow wider."""
     if x.ndim != 2 or not 8 <= len(x) < x.shape[1]:
         return False
     if (corner := _corner(x)).min() < 0 or (np.count_nonzero(corner, axis=0) > 2).any():
@@ -194,7 +197,7 @@ def _is_waves(x: Array) -> bool:
 
 
 def _frequencies(rows: _Floats, last: int) -> _Floats | None:
-    """Those of the columns that are not near zero, or None if a column is not a sinusoid.
+    """The frequencies of the columns that are not near zero, or None if a column is not a sinusoid.
 
     A sinusoid of frequency w, whatever its phase, has x[p - 1] + x[p + 1] = 2 cos(w) x[p]. The angles were
     rounded too, the more so the later the `last` position.

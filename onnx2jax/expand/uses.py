@@ -109,6 +109,13 @@ class Uses:
         through = ("Add", "Div", "Einsum", "MatMul", "Mul", "Where")
         return use.node.op_type in ("Div", "Mul") and self._reaches(use, through, ("Softmax",))
 
+    def scales_integers(self, use: Use) -> bool:
+        """Whether it multiplies the scale that DynamicQuantizeLinear finds, as the scale of a weight does."""
+        makers = ((x, self._makers.get(x)) for x in use.node.inputs if use.node.op_type == "Mul")
+        return any(
+            node and node.op_type == "DynamicQuantizeLinear" and x in node.outputs[1:2] for x, node in makers
+        )
+
     def is_angle(self, use: Use) -> bool:
         """Whether it, or its product with positions, goes into a sine or a cosine."""
         return self._reaches(use, ("Concat", "Einsum", "MatMul", "Mul"), ("Cos", "Sin"))

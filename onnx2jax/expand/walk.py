@@ -13,7 +13,7 @@ from onnx2jax.reader import OnnxGraph, OnnxNode
 
 @dataclass
 class Frame:
-    """A graph being expanded, and how far."""
+    """A graph that is being expanded, with its tensors so far and the position of the current node."""
 
     graph: OnnxGraph
     items: ChainMap[str, Item]
@@ -32,7 +32,7 @@ class Expansion:
         self.frames: list[Frame] = []
 
     def run(self, graph: OnnxGraph, given: Mapping[str, Item]) -> ChainMap[str, Item]:
-        """Every tensor of `graph`, from its inputs and from what it uses but does not define."""
+        """Expands `graph` and returns all its tensors. `given` has its inputs, and any weights."""
         items = self.frames[-1].items.new_child(dict(given)) if self.frames else ChainMap(dict(given))
         self.frames.append(frame := Frame(graph, items))
         try:

@@ -35,7 +35,8 @@ class WeightName:
     is_attribute: bool  # the author's name for a module's parameter or buffer
     says_learned: bool  # such as "bias" or "logit_scale"
     says_fixed: bool  # such as "running_mean" or "anchors"
-    says_number: bool  # what exporters call a number from the source, though some call weights so too
+    says_number: bool  # what exporters call a number from the source
+    is_shared: bool  # such a name that jax2onnx gives to numbers and to weights alike
     says_constant_node: bool  # what PyTorch's TorchScript exporter calls the output of a Constant
     says_filled: bool  # such as "zeros"
     words: tuple[str, ...]  # those of its last part, if the author chose them
@@ -54,6 +55,7 @@ class WeightName:
             says_learned=says_learned,
             says_fixed=not says_learned and not _FIXED.isdisjoint(words[-1:]),
             says_number=is_number and not is_variable,
+            is_shared=bool(re.fullmatch(r"const_\d+", name)),
             says_constant_node=bool(_CONSTANT_NODE.fullmatch(name)),
             says_filled=is_filled,
             words=words,

@@ -20,7 +20,7 @@ class Names:
 
     @staticmethod
     def of(model: OnnxModel) -> "Names":
-        """Those of all its tensors and weights are taken."""
+        """Starts with the names of all of a model's tensors and weights taken."""
         return Names((*all_tensors(model.graph), *model.weights, *model.weights.values()))
 
     def new(self, stem: str) -> str:
@@ -30,7 +30,7 @@ class Names:
 
 
 def all_tensors(graph: OnnxGraph) -> set[str]:
-    """What the graph and its subgraphs use or define."""
+    """The names of all tensors that the graph and its subgraphs use or define."""
     bodies = (body for node in graph.all_nodes() for body in node.subgraphs)
     return {name for each in (graph, *bodies) for name in (*each.defined, *each.captures)}
 
@@ -49,7 +49,7 @@ def with_attributes(node: OnnxNode, **attributes: int | Array) -> OnnxNode:
 
 
 def with_nodes_replaced(graph: OnnxGraph, rule: Callable[[OnnxNode], Iterable[OnnxNode]]) -> OnnxGraph:
-    """Each node gives way to those that `rule` returns for it, in order, and in subgraphs too."""
+    """Replaces each node with those that `rule` returns for it, in order, and in subgraphs too."""
     nodes: list[OnnxNode] = []
     for node in graph.nodes:
         bodies = {

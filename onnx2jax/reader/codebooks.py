@@ -20,7 +20,7 @@ _TABLES = {
 
 @lru_cache(maxsize=32)
 def codebook(format_: str) -> Array | None:
-    """A row of values for each index. None if the format has no such table."""
+    """A format's table, with a row of values for each index. None if the format has no such table."""
     if format_ not in _TABLES:
         return None
     try:  # a private module, which another release may move or change

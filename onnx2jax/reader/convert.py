@@ -32,6 +32,8 @@ _Attributes: TypeAlias = Mapping[str, tuple[AttributeProto, _Scope]]  # each wit
 
 
 class Converter:
+    """Converts one model. The results are its `graph`, `weights`, `main_weights` and `opsets`."""
+
     def __init__(self, model: ModelProto, opaque: Iterable[tuple[str, str]] = ()) -> None:
         """Calls of the `opaque` functions are kept as nodes."""
         self.weights: dict[str, str] = {}  # from a tensor's name to its weight's
@@ -121,7 +123,7 @@ class Converter:
         return self._nodes
 
     def _with_gradient_bodies(self, nodes: list[OnnxNode]) -> list[OnnxNode]:
-        """Gradient names part of the graph around it. It gets a copy of that part, in `function`."""
+        """Gives each Gradient node the part of the graph that it differentiates, as its `function`."""
         gradients = {node for node in nodes if node.operator == "ai.onnx.preview.training.Gradient"}
         self._count(len(gradients) * len(nodes))
         return [_with_function(node, nodes) if node in gradients else node for node in nodes]
@@ -184,7 +186,7 @@ class Converter:
 
 
 def _is_note(attribute: str) -> bool:
-    """ONNX leaves such names to tools, for their own remarks on a node."""
+    """Whether an attribute has a name that ONNX leaves to tools, for their own remarks on a node."""
     return attribute.startswith("__")
 
 
@@ -198,7 +200,10 @@ def _look_up(name: str, scope: _Scope, role: str) -> str:
 
 
 def _bound_attributes(node: NodeProto, scope: _Scope) -> dict[str, tuple[AttributeProto, _Scope]]:
-    """With references to a function's attributes resolved. One that the caller omits is left out."""
+    """A node's attributes, with references to its function's attributes resolved.
+
+    A reference to one that the caller omits is left out.
+    """
     bound = {}
     for attribute in node.attribute:
         if (name := text_of(attribute.name)) in bound:

@@ -52,9 +52,10 @@ class Notes:
         return {name: tuple(tensor.dims) for name, tensor in marked_tensors(self._proto)}
 
     @cached_property
-    def initializers(self) -> frozenset[str | None]:
-        """The weights that are stored as initializers. All others are the values of Constant nodes."""
-        return frozenset(marker_of(tensor) for graph in self._graphs for tensor in graph.initializer)
+    def constant_nodes(self) -> frozenset[str]:
+        """The weights that are the values of Constant nodes, and not initializers."""
+        initializers = {marker_of(tensor) for graph in self._graphs for tensor in graph.initializer}
+        return frozenset(self.shapes.keys() - initializers)
 
     @cached_property
     def scopes(self) -> Mapping[str, tuple[str, ...]]:
@@ -81,6 +82,13 @@ class Notes:
         found = (match for text in texts for match in _STATE.findall(text))
         return {name: State(kind == "PARAMETER", argument) for argument, kind, name in found}
 
+    def parameter_behind(self, name: str) -> str | None:
+        """The parameter that a stored tensor is, or the first that the dynamo exporter folded it from."""
+        origins = [name] if name in self.state else [name, *self.sources.get(name, ())]
+        # The bias that a BatchNorm leaves in the convolution before it is named after the kernel.
+        names = (x if x in self.state else x.removesuffix("_bias") for x in origins)
+        return next((x for x in names if x in self.state and self.state[x].is_parameter), None)
+
     @cached_property
     def _graphs(self) -> list[onnx.GraphProto]:
         return [holder.graph for holder in holders(self._proto) if holder.graph]
@@ -93,7 +101,10 @@ def traced_arguments(node: OnnxNode) -> list[str]:
 
 
 def _listed(protos: Iterable[onnx.NodeProto | onnx.ValueInfoProto], key: str) -> dict[str, tuple[str, ...]]:
-    """The list of strings that each has under `key`. A name with two different lists gets an empty one."""
+    """For each node or value, by name, the list of strings that its metadata has under `key`.
+
+    A name with two different lists gets an empty one.
+    """
     lists: dict[str, tuple[str, ...]] = {}
     for proto in protos:
         for entry in proto.metadata_props:
@@ -114,7 +125,7 @@ def is_moved(name: str) -> bool:
 
 
 def tidied(name: str) -> str:
-    """Without the marks of Optimum's merging, and the operator that GenAI puts before `weight` or `bias`."""
+    """A name without the marks of copies and of merging, or the operator that GenAI puts before `weight`."""
     name = re.sub(r"_merged_\d+(?=_|$)", "", _COPY.sub("", name))
     return re.sub(r"\.(?:MatMul(?:NBits)?|Add)\.(?=(?:q?weight|bias|scales|qzeros)\w*$)", ".", name)
 
@@ -139,7 +150,7 @@ def scope_in(name: str) -> tuple[str, ...]:
 
 
 def common_path(paths: Iterable[ModulePath]) -> ModulePath:
-    """The innermost module that holds them all."""
+    """The innermost module that holds all of these modules."""
     shared = []
     for parts in zip(*paths, strict=False):
         if len(set(parts)) > 1:

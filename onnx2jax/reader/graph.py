@@ -54,7 +54,7 @@ def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
 
 @dataclass(frozen=True, eq=False)
 class OnnxNode:
-    """An omitted input or output is ""."""
+    """A node with its attributes decoded. An omitted input or output has the empty name."""
 
     name: str
     domain: str
@@ -73,7 +73,7 @@ class OnnxNode:
 
     @cached_property
     def needs(self) -> tuple[str, ...]:
-        """Its inputs, and the outer tensors that its subgraphs use."""
+        """The node's inputs, and the outer tensors that its subgraphs use."""
         return (*filter(None, self.inputs), *(name for graph in self.subgraphs for name in graph.captures))
 
     @property
@@ -98,17 +98,17 @@ class OnnxGraph:
 
     @cached_property
     def defined(self) -> tuple[str, ...]:
-        """Its inputs, and the outputs of its own nodes."""
+        """The graph's inputs, and the outputs of its own nodes."""
         return (*(x.name for x in self.inputs), *(y for node in self.nodes for y in node.outputs if y))
 
     @cached_property
     def captures(self) -> tuple[str, ...]:
-        """What it uses but does not define: outer tensors and weights."""
+        """The outer tensors and the weights that the graph uses but does not define."""
         own = set(self.defined)
         return tuple(name for name in self.last_use if name not in own)
 
     def all_nodes(self) -> list[OnnxNode]:
-        """With those of subgraphs, each before the node that holds it."""
+        """The nodes of the graph and its subgraphs. A subgraph's come before the node that holds it."""
         nodes: list[OnnxNode] = []
         for node in self.nodes:
             for graph in node.subgraphs:
@@ -118,7 +118,7 @@ class OnnxGraph:
 
 
 def pruned(graph: OnnxGraph, given: Collection[str] = ()) -> OnnxGraph:
-    """Without the nodes that no output needs, if the tensors `given` are at hand."""
+    """The graph without the nodes that no output needs. The tensors in `given` need no node."""
     needed = {output.name for output in graph.outputs}
     nodes = []
     for node in reversed(graph.nodes):
@@ -129,7 +129,7 @@ def pruned(graph: OnnxGraph, given: Collection[str] = ()) -> OnnxGraph:
 
 
 def in_order(nodes: Sequence[OnnxNode]) -> tuple[OnnxNode, ...]:
-    """Producers before consumers, and otherwise as in the file."""
+    """Sorts nodes so that producers come before consumers, and otherwise keeps the file's order."""
     producer = {name: i for i, node in enumerate(nodes) for name in node.outputs}
     if all(producer.get(name, -1) < i for i, node in enumerate(nodes) for name in node.needs):
         return tuple(nodes)

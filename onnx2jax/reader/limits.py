@@ -1,4 +1,4 @@
-"""A file is untrusted. Each limit is far above any real model, and passing it brings a quick refusal."""
+"""Limits that bring a quick refusal of a hostile or damaged file. Each is far above any real model."""
 
 from onnx2jax.core import UnsupportedError
 

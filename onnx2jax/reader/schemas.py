@@ -57,7 +57,7 @@ def _attribute_types(schema: OpSchema) -> dict[str, tuple[int, bool]]:
 
 @lru_cache(maxsize=1024)
 def _exact_schema(domain: str, op_type: str, opset: int) -> OpSchema | None:
-    """None if the onnx package is older than the opset, in which the operator may have gained something."""
+    """The operator's schema, or None if the onnx package is too old to know what the opset has changed."""
     return _schema(domain, op_type, opset) if opset <= _INSTALLED_OPSETS.get(domain, opset) else None
 
 
@@ -74,7 +74,10 @@ def means_the_same(node: OnnxNode, opset: int) -> bool:
 
 
 def check_node(node: OnnxNode) -> None:
-    """Operators accept the attributes of several versions, so those of the node's own are checked here."""
+    """Checks a node's attributes and arity against the schema of its own version.
+
+    An operator's function cannot, since it accepts the attributes of several versions.
+    """
     schema = _exact_schema(node.domain, node.op_type, node.opset)
     if schema is None:
         return
@@ -122,7 +125,7 @@ _WIDE_KINDS = {"floats": "f", "integers": "iu", "complex numbers": "c", "boolean
 
 @lru_cache(maxsize=64)
 def _kind(dtype: DType) -> str:
-    """Each type that only stores quantized values is a kind of its own."""
+    """The kind of an element type, such as "floats". A type for quantized values is a kind of its own."""
     if dtype in dtypes.STANDARD_FLOATS:
         return "floats"
     wide = (kind for kind, letters in _WIDE_KINDS.items() if dtype.kind in letters)
@@ -168,7 +171,7 @@ def infer_types(node: OnnxNode, inputs: Sequence[Declared | None]) -> list[Decla
 
 
 def _harmless(value: Declared) -> Declared:
-    """Without the length of a long list of integers, which onnx may take for a rank."""
+    """Drops the length of a long list of integers from its type, since onnx may take it for a rank."""
     match value.shape:
         case (int(length),) if value.dtype == dtypes.INT64 and length > 2 * MAX_RANK:
             return replace(value, shape=(None,))

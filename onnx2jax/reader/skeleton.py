@@ -1,5 +1,6 @@
 """Takes the weights out of a ModelProto. Each leaves a marker with a unique name, for `save` to refill."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from onnx2jax.reader.limits import check_nesting
 from onnx2jax.reader.tensors import TensorReader
 
 _MARKER = "onnx2jax.weight"
+_PARAMETER = re.compile(r"\.(weight|bias|[wb]_\d+)$")  # as PyTorch and Paddle name theirs
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ class Holder:
 
 
 def holders(model: ModelProto) -> Iterator[Holder]:
-    """Outer ones first, so that the main graph's weights keep their names."""
+    """All graphs and function bodies. Outer ones are first, so main weights keep their names."""
     queue = [Holder(model.graph.node, model.graph)]
     queue += [
         Holder(f.node, prefix=f"{text_of(f.name)}/", defaults=f.attribute_proto) for f in model.functions
@@ -70,7 +72,10 @@ def mark(tensor: TensorProto, name: str) -> None:
 
 
 def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
-    """Every initializer, and every Constant of more than one element. Other tensors end up inline."""
+    """Takes out every initializer, and every Constant that may be a weight, and returns them by name.
+
+    Other tensors that have external data end up inline.
+    """
     arrays: dict[str, Array] = {}
 
     def detach(array: Array, tensor: TensorProto, name: str) -> None:
@@ -97,7 +102,7 @@ def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
         for node in holder.nodes:
             is_constant = node.op_type == "Constant" and node.domain in ("", "ai.onnx") and node.output
             for attribute in node.attribute:
-                array = _large_value(attribute, reader) if is_constant else None
+                array = _weight_in(node, attribute, reader) if is_constant else None
                 if array is not None:
                     attribute.CopyFrom(AttributeProto(name="value", type=AttributeProto.TENSOR))
                     detach(array, attribute.t, holder.prefix + text_of(node.output[0]))
@@ -109,7 +114,7 @@ def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
 
 
 def _read_initializers(graph: GraphProto, reader: TensorReader) -> list[tuple[TensorProto, Array]]:
-    """An initializer that only repeats an earlier one, in name and value, is removed from `graph`."""
+    """Reads the initializers, and removes from `graph` any that repeats another in name and value."""
     arrays, repeats, latest = [], [], dict[str, Array]()
     for index, tensor in enumerate(graph.initializer):
         array = reader.dense(tensor)
@@ -124,20 +129,22 @@ def _read_initializers(graph: GraphProto, reader: TensorReader) -> list[tuple[Te
 
 
 def _is_same(a: Array, b: Array) -> bool:
-    """Numbers are compared by their bits, so that NaN is the same as NaN."""
+    """Whether two arrays have the same bits, so that NaN is the same as NaN."""
     if (a.dtype, a.shape) != (b.dtype, b.shape):
         return False
     return np.array_equal(a, b) if a.dtype == STRING else a.tobytes() == b.tobytes()
 
 
 def _make_inline(attribute: AttributeProto, reader: TensorReader) -> None:
-    """This also leaves no marker that the file itself has written."""
+    """Puts an attribute's external data inline. That also removes any marker that came with the file."""
     if attribute.HasField("t") and attribute.t.external_data:
         attribute.t.CopyFrom(onnx.numpy_helper.from_array(reader.dense(attribute.t)))
 
 
-def _large_value(attribute: AttributeProto, reader: TensorReader) -> Array | None:
-    if attribute.name == "value" and attribute.HasField("t") and _has_several(attribute.t.dims):
+def _weight_in(node: NodeProto, attribute: AttributeProto, reader: TensorReader) -> Array | None:
+    """A Constant's value, if it has several elements or a parameter's name."""
+    is_dense = attribute.name == "value" and attribute.HasField("t")
+    if is_dense and (_has_several(attribute.t.dims) or _PARAMETER.search(text_of(node.output[0]))):
         return reader.dense(attribute.t)
     if attribute.name == "sparse_value" and _has_several(attribute.sparse_tensor.dims):
         return reader.sparse(attribute.sparse_tensor)
@@ -151,5 +158,5 @@ def _has_several(dims: Sequence[int]) -> bool:
 
 
 def text_of(name: str | bytes) -> str:
-    """Protobuf hands over a string that is not UTF-8 as bytes."""
+    """Decodes a string of the file. Protobuf hands over one that is not UTF-8 as bytes."""
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")

@@ -31,7 +31,7 @@ class TakeBranch:
 
 
 def opened(program: Program, reads: Sequence[str], changes: Sequence[str]) -> Program:
-    """Opens the branches that the patterns reach into. `changes` match the tensors to be replaced."""
+    """Opens the branches that hold a tensor to be read or to be replaced, as these patterns name them."""
     while change := next(_branches(program, reads, changes), None):
         program = program.changed(change, program.options, program.roles, {})
     return program

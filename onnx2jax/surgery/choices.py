@@ -22,7 +22,7 @@ Trainable: TypeAlias = Callable[[str], bool] | Literal["learned"] | Sequence[str
 
 
 def named(model: OnnxModel, arrays: dict[str, Array], names: object) -> tuple[OnnxModel, dict[str, Array]]:
-    """Only the markers in the skeleton change, so a saved file's tensors keep their own names."""
+    """Renames the weights as `names=` asks. Tensors keep their names, so a saved file has the old ones."""
     if not isinstance(names, str) or names not in ("file", "module"):
         raise InputError(f'names={names!r} is neither "file" nor "module"')
     if names == "file":
@@ -89,6 +89,6 @@ def _by_function(
 
 
 def _words(function: Callable[[str], bool]) -> str:
-    """The strings in its code, which are likely what it looks for."""
+    """The strings in a function's code, which are likely the names that it looks for."""
     constants = getattr(getattr(function, "__code__", None), "co_consts", ())
     return " ".join(x for x in jax.tree.leaves(constants) if isinstance(x, str))

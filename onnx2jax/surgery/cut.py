@@ -15,7 +15,7 @@ from onnx2jax.surgery.patterns import checked_patterns, chosen_tensors, matching
 
 @dataclass(frozen=True)
 class Cut:
-    """The graph keeps those of its own inputs that it still needs, after the `inputs` named here."""
+    """Keeps the part of a graph from `inputs` to `outputs`. The old inputs that it still needs come last."""
 
     inputs: tuple[Declared, ...]
     outputs: tuple[Declared, ...]
@@ -24,7 +24,7 @@ class Cut:
         given, names = {x.name for x in self.inputs}, Names.of(model)
 
         def stepped_aside(node: OnnxNode) -> OnnxNode:
-            """A node that is needed for one output must not also make another, which is now an input."""
+            """Renames the outputs of a node that are now inputs. The node may still be needed for others."""
             return replace(node, outputs=tuple(names.new(y) if y in given else y for y in node.outputs))
 
         part = pruned(replace(model.graph, outputs=self.outputs), given)

@@ -28,7 +28,7 @@ _DEFAULT_OPSET = 17  # for a file that has no standard operators
 
 @dataclass(frozen=True)
 class Adapter:
-    """Two new weights, shared by all the products of one weight. Their shapes are those for the first."""
+    """Two new weights, shared by all the products of one weight, and shaped to suit the first product."""
 
     down: str
     up: str
@@ -37,7 +37,7 @@ class Adapter:
 
     @property
     def types(self) -> dict[str, TensorType]:
-        """A convolution has that rank in each of its groups."""
+        """The types of the two weights. A convolution has the adapter's rank in each of its groups."""
         first, rank = self.products[0], self.rank
         dtype, (rows, columns, *taps) = first.type.dtype, first.type.shape
         if first.groups:
@@ -49,6 +49,8 @@ class Adapter:
 
 @dataclass(frozen=True)
 class AddAdapters:
+    """The change to a graph that adds each adapter's branch to its products."""
+
     adapters: tuple[Adapter, ...]
     scale: float
 
@@ -117,7 +119,7 @@ class _Branch:
 def with_adapters(
     program: Program, patterns: Iterable[str], rank: int, alpha: float | None, key: jax.Array
 ) -> tuple[Program, dict[str, Tensor]]:
-    """The program and its new params. Adapters that it had stay params, and all others become buffers."""
+    """The adapted program and its new params. Earlier adapters stay params, and the rest become buffers."""
     if not isinstance(rank, Integral) or isinstance(rank, bool) or rank < 1:
         raise InputError(f"rank={rank!r} is not a positive int")
     if alpha is not None and not (isinstance(alpha, Real) and math.isfinite(alpha)):
@@ -174,9 +176,10 @@ def _checked_ties(products: Sequence[Product]) -> tuple[Product, ...]:
 
 
 def _drawn(adapters: Sequence[Adapter], key: jax.Array, options: Options) -> Iterator[tuple[str, Tensor]]:
-    """The first factor is uniform, as a linear layer of PyTorch starts, and the second is zero.
+    """Draws the adapters' first values, with their names.
 
-    They are held in at least float32, since an optimizer's small updates would vanish in 16 bits.
+    The first factor is uniform, as a linear layer of PyTorch starts, and the second is zero. They are held
+    in at least float32, since an optimizer's small updates would vanish in 16 bits.
     """
     if key is None:
         raise InputError("with_lora needs a key, such as rng_key=jax.random.key(0)")

@@ -35,7 +35,7 @@ _COMPANION = re.compile(r"(?:_Transposed)?(?:_quantized)?(_scales?|_zero_points?
 
 
 def module_names(model: OnnxModel) -> dict[str, str]:
-    """From each weight's name in the file to its name in its module. No two get the same."""
+    """Maps each weight's name in the file to its name in its module. No two weights get the same name."""
     evidence = _Evidence(model, Notes(model))
     keys = list(evidence.tensors)
     companions = _companions(model, evidence.nodes)
@@ -49,7 +49,10 @@ def module_names(model: OnnxModel) -> dict[str, str]:
 
 
 def _settled(candidates: Mapping[str, Sequence[str | None]], reserved: Iterable[str]) -> dict[str, str]:
-    """In rounds, one for each kind of evidence. A name that two weights want in a round goes to neither."""
+    """Gives each weight the first of its candidate names that is free.
+
+    There is a round for each kind of evidence. A name that two weights want in one round goes to neither.
+    """
     names, taken = dict[str, str](), set(reserved)
     for round_ in range(max(map(len, candidates.values()), default=0)):
         wanted = {key: x[round_] for key, x in candidates.items() if key not in names and round_ < len(x)}
@@ -62,7 +65,7 @@ def _settled(candidates: Mapping[str, Sequence[str | None]], reserved: Iterable[
 
 
 def _companions(model: OnnxModel, nodes: Sequence[OnnxNode]) -> dict[str, tuple[str, str]]:
-    """The weights that belong to another, each with that one and a suffix for its name."""
+    """Maps each scale, zero point and saved adapter to the weight that it belongs to, and to a suffix."""
     keys = dict.fromkeys(model.weights.values())
     packed = {_PACKED.sub("", key): key for key in keys if _PACKED.search(key)}
     owners: defaultdict[str, set[tuple[str, str]]] = defaultdict(set)
@@ -92,6 +95,8 @@ def _joined(module: ModulePath, last: str) -> str | None:
 
 
 class _Evidence:
+    """What a file tells of the module and the part that each weight had."""
+
     def __init__(self, model: OnnxModel, notes: Notes) -> None:
         self.nodes = model.graph.all_nodes()
         self.tensors: dict[str, list[str]] = {}  # of each weight
@@ -140,12 +145,12 @@ class _Evidence:
         return any(self._part(use) for use in self._uses[key])
 
     def _sources(self, key: str) -> list[str]:
-        """The parameters that it was folded from. Those of the root module look like any other tensor."""
+        """The parameters that a weight was folded from, as far as names tell them from other tensors."""
         sources = self._notes.sources.get(_stem(key), ())
         return [x for x in sources if "." in x or (len(sources) == 1 and not re.search(r"_\d+$", x))]
 
     def _folded(self, key: str) -> str | None:
-        """Only if it still is that parameter, and not a table or a slice that was computed from it."""
+        """The parameter that a folded weight is, in another layout. None if it is a table or a slice."""
         sources, use = self._sources(key), self._uses[key][0]
         if use.node.op_type in RECURRENT:  # it stacks both directions, and both biases
             sources = list({re.sub(r"_reverse$|(?<=bias)_[ih]h", "", x) for x in sources})
@@ -183,7 +188,7 @@ class _Evidence:
         return LAYERS.get(node.op_type, {}).get(position)
 
     def _by_bias(self, use: Use) -> str | None:
-        """The weight of a product is named as its bias, unless the node's own module says otherwise."""
+        """Names the weight of a product after its bias, unless the node's own module says otherwise."""
         node, key = use.node, self._weight_at[use]
         if PRODUCTS.get(node.op_type, {}).get(use.position) != "weight":
             return None
@@ -201,7 +206,7 @@ class _Evidence:
         return None
 
     def _direct_uses(self, key: str) -> list[Use]:
-        """Without those through an Identity, which are uses of another weight with equal values."""
+        """The uses of a weight, except through an Identity, which stands for another with equal values."""
         readers = [use for tensor in self.tensors[key] for use in self._flow.readers.get(tensor, ())]
         copies = [use.node.outputs[0] for use in readers if use.node.operator == "Identity"]
         others = {use for copy in copies for use in self._flow.uses(copy)}
@@ -224,9 +229,8 @@ class _Evidence:
             return _joined(path_of(".".join(scope_in(stem))), operation + ((number and number[1]) or ""))
         sources = self._sources(key)
         if not (sources or stem.startswith("onnx::") or self._is_in_layer(key)):
-            return (
-                None  # it may well be a constant, which a pattern for the module's weights should not match
-            )
+            # It may well be a constant, which a pattern for the module's weights should not match.
+            return None
         if sources:
             module = common_path(path_of(source)[:-1] for source in sources)
         else:
@@ -234,7 +238,7 @@ class _Evidence:
         return _joined(module, re.split(r"::|/", stem)[-1])
 
     def _module_around(self, node: OnnxNode) -> ModulePath:
-        """Without a module of its own, a node lies in the one that holds the named weights on either side."""
+        """A node's own module, or else the one that holds the named weights on either side of it."""
         if node in self._modules:
             return self._modules[node]
         return common_path([self._before.get(node, ()), self._after.get(node, ())])

@@ -12,7 +12,7 @@ from onnx2jax.runtime.program import Program
 
 
 def checked_patterns(option: str, given: object) -> tuple[str, ...]:
-    """One string counts as a list of one."""
+    """The patterns that were given for an option, as a tuple. One string counts as a list of one."""
     patterns = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if wrong := [x for x in patterns if not isinstance(x, str)]:
         raise InputError(f"{option} takes names or patterns, not {type(wrong[0]).__name__}")
@@ -22,7 +22,7 @@ def checked_patterns(option: str, given: object) -> tuple[str, ...]:
 
 
 def matches(pattern: str, known: Collection[str]) -> list[str]:
-    """In the order of `known`. An exact name matches itself alone, whatever characters it has.
+    """The names in `known` that a pattern matches, in order. An exact name matches itself alone.
 
     The reader numbers a name that functions or branches repeat, and a pattern need not allow for that.
     """
@@ -33,7 +33,10 @@ def matches(pattern: str, known: Collection[str]) -> list[str]:
 
 
 def nearest(pattern: str, known: Collection[str], *, of_weights: bool = True) -> str:
-    """The end of a message. A name is near if it holds much of the pattern, however long the rest is."""
+    """The end of an error message, which lists the names that are nearest to a pattern.
+
+    A name is near if it holds much of the pattern, however long the rest is.
+    """
     words = re.sub(r"[*?]", "", pattern).lower()
     pieces = {words[i : i + 3] for i in range(max(len(words) - 2, 1))}
     likely = sorted(known, key=lambda name: -sum(piece in name.lower() for piece in pieces))[:30]
@@ -49,7 +52,7 @@ def nearest(pattern: str, known: Collection[str], *, of_weights: bool = True) ->
 
 
 def matching_tensors(option: str, pattern: str, program: Program) -> dict[str, list[str]]:
-    """From each name that matches to its tensors. The name of a weight may stand for several."""
+    """Maps each name that matches to its tensors. The name of a weight may stand for several."""
     graph, weights = program.graph, program.model.weights
     known = {name: [name] for name in graph.defined if name not in weights}
     for tensor in filter(graph.last_use.__contains__, weights):
@@ -75,6 +78,6 @@ def matching_tensors(option: str, pattern: str, program: Program) -> dict[str, l
 
 
 def chosen_tensors(option: str, patterns: Iterable[str], program: Program) -> dict[str, str]:
-    """From each name that some pattern matches to its tensor, in the order of the patterns."""
+    """Maps each name that some pattern matches to its tensor, in the order of the patterns."""
     found = (matching_tensors(option, pattern, program) for pattern in patterns)
     return {name: tensors[0] for each in found for name, tensors in each.items()}

@@ -51,7 +51,7 @@ def _checked(edits: Edits | None) -> Edits:
 
 
 def _probe(program: Program, outputs: Sequence[str] | None, edits: Sequence[str]) -> _Probe:
-    """An edit that no output depends on is left out."""
+    """Builds the program for these patterns. An edit that no output depends on is left out."""
     program = opened(program, outputs or (), edits)
     names, chosen = [y.name for y in program.graph.outputs], program
     if outputs is not None:

@@ -20,7 +20,7 @@ _PACKED = {"com.microsoft.MatMulNBits", "com.microsoft.MatMulBnb4", "com.microso
 
 @dataclass(frozen=True)
 class Product:
-    """A node's result is linear in `data`, apart from a bias.
+    """A multiplication of `data` by a weight. Its `result` is linear in `data`, apart from a bias.
 
     The weight is a kernel, or a matrix of shape [inputs, outputs] whichever way it is stored. The node
     multiplies by that matrix from the right or, with `on_left`, by its transpose from the left.
@@ -38,7 +38,7 @@ class Product:
 
 
 def weight_products(program: Program) -> list[Product]:
-    """Of the whole graph, with its subgraphs."""
+    """All products by a weight in the graph and its subgraphs."""
     finder = _Finder(program)
     found = (product for node in finder.nodes for product in finder.products(node))
     return list(dict.fromkeys(found))
@@ -97,7 +97,7 @@ class _Finder:
                 yield Product(weight, node.outputs[0], node.inputs[0], core.TensorType(scales.dtype, shape))
 
     def _rescaled(self, node: OnnxNode) -> Iterator[Product]:
-        """The end of a dynamically quantized layer: DynamicQuantizeLinear, MatMulInteger, Cast and Mul."""
+        """Finds, from its Mul, the layer of DynamicQuantizeLinear, MatMulInteger, Cast and Mul."""
         cast = self._maker(node.inputs[0], "Cast")
         product = cast and self._maker(cast.inputs[0], "MatMulInteger")
         scales = self._maker(node.inputs[1], "Mul")
@@ -123,12 +123,12 @@ class _Finder:
 
 
 def _is_float_matrix(x: core.Value) -> bool:
-    """It may have a batch of one."""
+    """Whether it is a matrix of floats, or a batch of just one."""
     return x.rank >= 2 and core.product(x.shape[:-2]) == 1 and x.dtype in dtypes.STANDARD_FLOATS
 
 
 def _fixed_values(program: Program, nodes: list[OnnxNode]) -> dict[str, core.Value]:
-    """Weights, and what carriers make of them, for their types. A subgraph's tensors are among them."""
+    """The values of static shape, with those that subgraphs make of weights alone, for their types."""
     items = program.expand_symbolic().items
     known, chain = set(items), []
     for node in nodes:

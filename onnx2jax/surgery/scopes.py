@@ -12,7 +12,7 @@ _NO_MODULE = "_empty_nn_module_stack_from_metadata_hook"  # for the nodes that P
 
 
 def node_modules(model: OnnxModel, notes: Notes) -> dict[OnnxNode, ModulePath]:
-    """For the nodes whose metadata, name or output tells it."""
+    """The module of each node whose metadata, name or output tells it."""
     nodes = model.graph.all_nodes()
     modules: dict[OnnxNode, ModulePath] = {}
     scopes: dict[OnnxNode, _Scope] = {}
@@ -30,13 +30,13 @@ def node_modules(model: OnnxModel, notes: Notes) -> dict[OnnxNode, ModulePath]:
 
 
 def _name_in_file(node: OnnxNode, notes: Notes) -> str:
-    """A node of an inlined function stands where the function is called."""
+    """The node's name, or for a node of an inlined function, the name of the call."""
     prefixes = (node.name[: slash.start()] for slash in re.finditer("/", node.name) if notes.calls)
     return next((prefix for prefix in prefixes if prefix in notes.calls), node.name)
 
 
 def _scope_of_output(node: OnnxNode) -> _Scope:
-    """A fused node has a new name, but keeps the output of the last node that it replaced."""
+    """The scope in the name of a node's output. A fused node keeps that of the last node it replaced."""
     output = next(iter(node.outputs), "")
     return scope_in(output) if output.startswith("/") else ()
 
@@ -67,7 +67,7 @@ def _known_scopes(
 
 
 def _aligned(scope: _Scope, module: ModulePath) -> Iterator[ModulePath]:
-    """The start of `module` that ends with each part of `scope`, for as long as there is one."""
+    """For each part of `scope` in turn, the path in `module` up to that part, until one is missing."""
     end = 0
     for part in scope:
         # A scope that is entered again gets a number.

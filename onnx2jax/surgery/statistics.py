@@ -26,7 +26,7 @@ def is_statistic(node: OnnxNode, position: int) -> bool:
 
 
 def running_statistics(program: Program) -> dict[str, str]:
-    """From each buffer that training updates to its tensor. It refuses those that it could not store."""
+    """Maps each buffer that training updates to its tensor. Refuses a statistic that cannot be updated."""
     graph, weights = program.graph, program.model.weights
     makers = {y: node for node in graph.nodes for y in node.outputs}
 

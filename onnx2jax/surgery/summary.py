@@ -54,7 +54,7 @@ class Summary:
 
     @property
     def weights(self) -> dict[str, TensorSpec]:
-        """Those of the module and its children, by their keys in `params` and `buffers`."""
+        """The weights of the module and its children, by their keys in `params` and `buffers`."""
         return {x.spec.name: x.spec for x in self._module.weights}
 
     @property
@@ -64,7 +64,7 @@ class Summary:
 
     @property
     def modules(self) -> dict[str, Summary]:
-        """All those inside this one, by their names from here on."""
+        """All modules inside this one, by their names relative to it."""
         return {".".join(x.path[len(self._module.path) :]): Summary(x) for x in _descendants(self._module)}
 
     def __getitem__(self, name: str) -> Summary:
@@ -149,6 +149,8 @@ def _shape(spec: TensorSpec) -> str:
 
 @dataclass(frozen=True)
 class _View:
+    """Turns modules into rows of the table."""
+
     all_tensors: bool
     is_whole: bool  # repeated layers are kept, though closed
 
@@ -181,7 +183,7 @@ class _View:
         return rows
 
     def _listed(self, module: Module) -> list[Module | Weight | Tensor]:
-        """Of the tensors inside a module, a softmax is often wanted: it holds the attention's weights."""
+        """The members that get a row. A softmax always does, since it holds the attention's weights."""
         return [
             x
             for x in module.members
@@ -191,7 +193,10 @@ class _View:
 
 
 def _repeats(siblings: Sequence[Module]) -> dict[str, list[Module]]:
-    """For each, those of its form whose names differ in a number. A pair such as fc1 and fc2 stays apart."""
+    """For each module, the siblings that have its form and differ from it only by a number in their names.
+
+    A pair such as fc1 and fc2 stays apart.
+    """
     groups: defaultdict[object, list[Module]] = defaultdict(list)
     for x in siblings:
         groups[re.sub(r"\d+$", "#", x.path[-1]), x.form].append(x)
@@ -203,7 +208,7 @@ def _repeats(siblings: Sequence[Module]) -> dict[str, list[Module]]:
 
 
 def _ranges(labels: Sequence[str]) -> str:
-    """Such as "1-3, 7", and cut short if it is long."""
+    """Lists labels briefly, as in "1-3, 7", or just counts them if that is still long."""
     if all(re.fullmatch(r"[0-9]{1,9}", label) for label in labels):
         numbered = enumerate(sorted(map(int, labels)))
         runs = [[n for _, n in run] for _, run in itertools.groupby(numbered, lambda x: x[1] - x[0])]
@@ -221,6 +226,8 @@ def _shown(row: _Row) -> Iterator[_Row]:
 
 @dataclass(frozen=True)
 class _Columns:
+    """The widths of the table's columns."""
+
     widths: Sequence[int]
 
     @staticmethod
@@ -233,7 +240,7 @@ class _Columns:
 
 
 def _open_levels(rows: Sequence[_Row]) -> int:
-    """As many as fit on a screen."""
+    """How many levels of the tree can be unfolded and still fit on a screen."""
     levels, count = 0, len(rows)
     while rows := [inner for row in rows if row.is_open for inner in row.inner]:
         if (count := count + len(rows)) > _MAX_OPEN_ROWS:

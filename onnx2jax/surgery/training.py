@@ -15,7 +15,7 @@ from onnx2jax.surgery.statistics import NORM, running_statistics, uncast
 
 @dataclass(frozen=True)
 class ForInference:
-    """Dropout does nothing, and BatchNormalization uses its stored statistics without updating them."""
+    """The mode in which Dropout does nothing, and BatchNormalization only reads its stored statistics."""
 
     def __call__(self, graph: OnnxGraph) -> OnnxGraph:
         return with_nodes_replaced(graph, _for_inference)
@@ -44,7 +44,7 @@ def _for_inference(node: OnnxNode) -> Iterator[OnnxNode]:
 
 
 def as_saved(program: Program) -> OnnxModel:
-    """A model that was loaded for inference is saved for it too, or the file would give other results."""
+    """The model to write. One loaded for inference is saved for it, or the file would give other results."""
     model, mode = program.model, program.options.mode
     if isinstance(mode, ForInference) and any(map(_may_train, model.graph.all_nodes())):
         return model.changed(lambda model: replace(model, graph=mode(model.graph)))
@@ -53,9 +53,10 @@ def as_saved(program: Program) -> OnnxModel:
 
 @dataclass(frozen=True)
 class ByBatch:
-    """BatchNormalization uses the batch's statistics. The graph also gives the new values of `returned`.
+    """The mode in which BatchNormalization uses the batch's statistics.
 
-    A layer that runs twice updates its statistics twice, as in PyTorch.
+    The graph also gives the new values of the running statistics in `returned`. A layer that runs twice
+    updates its statistics twice, as in PyTorch.
     """
 
     returned: tuple[str, ...] = ()
@@ -93,7 +94,7 @@ def mode_for(training: object) -> ByBatch | ForInference | None:
 
 
 def _switched(node: OnnxNode, *, training: bool) -> OnnxNode:
-    """From opset 7 to 13, the number of outputs is the switch."""
+    """Sets a BatchNormalization's mode. From opset 7 to 13 its number of outputs does that instead."""
     if node.opset >= 14:
         return with_attributes(node, training_mode=int(training))
     return with_attributes(node, is_test=int(not training)) if node.opset < 7 else node

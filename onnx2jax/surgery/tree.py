@@ -38,7 +38,7 @@ class Tensor:
 
 @dataclass(frozen=True)
 class Module:
-    """`members` are in the order in which the model first needs them."""
+    """A node of the tree. Its `members` are in the order in which the model first needs them."""
 
     path: ModulePath
     members: tuple[Module | Weight | Tensor, ...]
@@ -51,7 +51,7 @@ class Module:
 
     @cached_property
     def weights(self) -> list[Weight]:
-        """With those of its children."""
+        """The module's own weights and those of its children."""
         parts = (
             x.weights if isinstance(x, Module) else [x] for x in self.members if not isinstance(x, Tensor)
         )
@@ -59,7 +59,10 @@ class Module:
 
     @cached_property
     def form(self) -> tuple[object, ...]:
-        """Equal for repeated layers. Weights decide, since the first layer often has nodes that all share."""
+        """A key that is equal for repeated layers.
+
+        It is made of the weights if there are any, since the first layer often has nodes that all share.
+        """
         if not self.weights:
             return tuple(x.form if isinstance(x, Module) else x.label for x in self.members)
         own = [(x.spec.dtype, x.spec.shape, x.is_param) for x in self.members if isinstance(x, Weight)]
@@ -67,7 +70,7 @@ class Module:
 
 
 def module_tree(program: Program) -> Module:
-    """Its tensors are those of the main graph, since only they can be asked for."""
+    """Builds a model's tree. It lists only the main graph's tensors, since no others can be asked for."""
     model, nodes = program.model, program.graph.all_nodes()
     # Names come from the file, since a cut or an adapter takes away some of what tells them.
     file = OnnxModel.from_skeleton(model.skeleton, program.options.custom_ops) if model.changes else model
@@ -117,7 +120,7 @@ def module_tree(program: Program) -> Module:
 
 
 def _weight_path(key: str, names: Mapping[str, str]) -> ModulePath:
-    """An adapter stands beside the weight whose name it extends."""
+    """A weight's place in the tree. An adapter stands beside the weight whose name it extends."""
     base, mark, suffix = key.rpartition("_lora_")
     if key in names or base not in names:
         return path_of(names.get(key, key)) or (key,)
@@ -126,9 +129,10 @@ def _weight_path(key: str, names: Mapping[str, str]) -> ModulePath:
 
 
 def _placed(program: Program, file: OnnxModel, homes: Mapping[str, ModulePath]) -> dict[OnnxNode, ModulePath]:
-    """A node that does not name its module is in that of its weights.
+    """The module of every node.
 
-    One that was added is in the module of the tensor whose name its output has or extends.
+    A node that does not name its module is in that of its weights. A node that surgery added is in the
+    module of the tensor whose name its output has or extends.
     """
     named, made_in = node_modules(file, Notes(file)), dict[str, ModulePath]()
     for node in file.graph.all_nodes():

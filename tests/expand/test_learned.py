@@ -62,6 +62,7 @@ LEARNED = [
     (MUL, "logit_scale", 2.6592), (SCALED, "logit_scale", 10), (SCALED, "temperature", 0.5),
     (MUL, "exp", 14.550075), (MUL, "onnx::Mul_9", [1.0476063]), (MUL, "s", 0.731), (MUL, "gain", 2),
     (MUL, "block.gate", 0), (MUL, "conv.eps", [0.25]), (MUL, "reconstruct.time_constant", 0.5),
+    (MUL, "const_8", 0.73120451),
     (MUL, "dense/mul/ReadVariableOp:0", 1), (MUL, "learnable_affine_block_0.w_0", [1]),
     (ADD, "bias", [0]), ("p = MatMul(h, column) y = Add(p, T)", "val_2", [0]), (ADD, "intercepts", [[0.5]]),
     ("y = PRelu(h, T)", "val_7", [[0.25]]), (GEM, "pool.p", [3]), ("y = Min(h, T)", "act.alpha", 6),
@@ -179,3 +180,24 @@ def test_a_normalisation_with_stored_numbers_trains_as_its_formula():
         return params["val_0"]
 
     assert_close(trained(model.apply), trained(by_hand))
+
+
+def test_a_constant_node_of_one_element_is_a_param_by_its_name():
+    constants = (f'"{name}" = Constant<value = float[1] {{0.31}}>()' for name in ("conv.b_0", "helper.3"))
+    proto = build(" ".join(constants) + ' h = Add(x, "conv.b_0") y = Mul(h, "helper.3")', {"x": X})
+    assert_close(onnx2jax.load(proto).apply({"conv.b_0": f32([1])}, X), (X + 1) * 0.31)
+
+
+def test_the_scale_of_a_dynamically_quantized_weight_is_no_param():
+    body = """
+        q, step, zero = DynamicQuantizeLinear(x) p = MatMulInteger(q, codes, zero) f = Cast<to=1>(p)
+        both = Mul(step, weight_scale) y = Mul(f, both)
+    """
+    proto = build(body, {"x": X}, {"codes": (9 * W).astype(np.int8), "weight_scale": abs(VECTOR)})
+    assert reasons(proto) == {"weight_scale": "a quantization scale"}
+
+
+def test_a_table_in_a_product_is_no_param():
+    dct = np.cos(np.pi / 16 * np.outer(np.arange(16) + 0.5, np.arange(16)))
+    proto = build('y = MatMul(x, "dct.weight")', {"x": normal(2, 16)}, {"dct.weight": f32(dct)})
+    assert reasons(proto) == {"dct.weight": TABLE}
