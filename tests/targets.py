@@ -15,7 +15,9 @@ def pretending(platform):
     assert platform in ("gpu", "tpu")
     with ExitStack() as stack:
         for module in (call, executable, freeze):
-            stack.enter_context(patch.object(module, "target_of", lambda arrays: executable.TARGETS[platform]))
+            stack.enter_context(
+                patch.object(module, "target_of", lambda arrays: executable.TARGETS[platform])
+            )
         yield
 
 

@@ -106,7 +106,17 @@ from onnx2jax.core.errors import (
     Undecided,
     UnsupportedError,
 )
-from onnx2jax.core.escape import Barrier, Bilinear, Custom, Float32Output, Host, InAllExamples, host, runs_on_host, stored
+from onnx2jax.core.escape import (
+    Barrier,
+    Bilinear,
+    Custom,
+    Float32Output,
+    Host,
+    InAllExamples,
+    host,
+    runs_on_host,
+    stored,
+)
 from onnx2jax.core.evaluator import evaluate_in_numpy, precompute
 from onnx2jax.core.graph import (
     MAX_FOLDED_SIZE,

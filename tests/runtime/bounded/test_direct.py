@@ -23,7 +23,9 @@ POSITIVE = """g (float[n] x) => (float[?] y) <float zero = {0}> {
 
 def programs(model):
     entries = dict(COMPILED._entries).items()
-    return sum(owner() is model._program.store and isinstance(x, Executable) for (owner, _), (x, _) in entries)
+    return sum(
+        owner() is model._program.store and isinstance(x, Executable) for (owner, _), (x, _) in entries
+    )
 
 
 def direct_calls(program):
