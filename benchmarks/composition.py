@@ -17,7 +17,7 @@ from benchmarks.harness import Setting
 from benchmarks.zoo.feeds import Feeds, normal
 from onnx2jax import Model
 from onnx2jax.cli.console import Report, duration, progress, table
-from onnx2jax.runtime.timing import Call, awaited, race
+from onnx2jax.tuning.timing import Call, awaited, race
 
 _POPULATION = 4096
 

@@ -19,7 +19,7 @@ from onnx2jax import Model
 from onnx2jax.cli.reference import Engine, reference_engine
 from onnx2jax.cli.samples import free_axes
 from onnx2jax.reader import read_model
-from onnx2jax.runtime.timing import awaited, race
+from onnx2jax.tuning.timing import awaited, race
 
 Figures: TypeAlias = Mapping[str, float]
 

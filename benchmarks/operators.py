@@ -21,8 +21,8 @@ from onnx2jax.rewrite.choice import Choice
 from onnx2jax.rewrite.cpu.conv_choice import convolution_choice
 from onnx2jax.rewrite.cpu.few_rows import product_choice
 from onnx2jax.rewrite.target import CPU
-from onnx2jax.runtime.timing import Schedule, race
-from onnx2jax.runtime.tuning import contenders
+from onnx2jax.tuning.timing import Schedule, race
+from onnx2jax.tuning.tuner import contenders
 
 _LIMIT = 1.3
 _SHARE = 0.05  # of --seconds, since these calls are far shorter than a model's

@@ -17,7 +17,7 @@ import onnx2jax
 from benchmarks import harness
 from benchmarks.harness import Setting
 from onnx2jax.cli.console import Report, duration, progress, table
-from onnx2jax.runtime.timing import awaited, race
+from onnx2jax.tuning.timing import awaited, race
 
 ROWS = {str(count): count for count in (1, 2, 4, 8, 32, 128)}
 # The shapes of a small decoder's layers, often enough that their floats do not fit in cache.

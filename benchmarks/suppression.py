@@ -19,7 +19,7 @@ from benchmarks import harness
 from benchmarks.harness import Setting
 from benchmarks.zoo.feeds import Feeds
 from onnx2jax.cli.console import Report, duration, progress, table
-from onnx2jax.runtime.timing import awaited, race
+from onnx2jax.tuning.timing import awaited, race
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from benchmarks.torch_peer import NETWORKS, as_numpy, finish, use_setting
 from benchmarks.zoo.feeds import Feeds
 from benchmarks.zoo.torch_export import export
 from onnx2jax.cli.console import Report, duration, progress, table
-from onnx2jax.runtime.timing import awaited, race
+from onnx2jax.tuning.timing import awaited, race
 
 
 @dataclass(frozen=True)

@@ -67,13 +67,11 @@ _primitive = Primitive("deferred")
 _primitive.multiple_results = True
 
 
-@_primitive.def_impl
 def _run(*arrays: jax.Array, deferred: Deferred, jaxpr: ClosedJaxpr) -> Arrays:
     with jax.enable_x64(deferred.x64):
         return deferred.function(Use(deferred.platform), arrays)
 
 
-@_primitive.def_effectful_abstract_eval
 def _types(*_: object, deferred: Deferred, jaxpr: ClosedJaxpr) -> tuple[object, object]:
     return jaxpr.out_avals, jaxpr.effects
 
@@ -149,11 +147,13 @@ def _jvp(
         return both(use, arrays)[1]
 
     def unless_likely(function: Callable[[Use, Arrays], Arrays], start: int) -> Deferred:
-        """On the likeliest platform it passes on its operands from `start`, and elsewhere it computes them."""
+        """Passes on its operands from `start` on the likeliest platform, and elsewhere computes them."""
         return deferred.of(
             lambda use, xs: xs[start:] if use.platform == deferred.platform else function(use, xs)
         )
 
+    results: Arrays
+    moved: Arrays
     if not floats:
         results, moved = deferred(*primals), ()
     elif not deferred.opens:
@@ -188,6 +188,8 @@ def _transpose(cotangents: Arrays, *operands: Any, deferred: Deferred, jaxpr: Cl
     return _at(nothing, list(linear), results)
 
 
+_primitive.def_impl(_run)
+_primitive.def_effectful_abstract_eval(_types)
 batching.primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _jvp
 ad.primitive_transposes[_primitive] = _transpose

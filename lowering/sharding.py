@@ -11,7 +11,7 @@ _Result = TypeVar("_Result")
 
 
 def on_explicit_axes(arrays: Iterable[object]) -> list[jax.Array]:
-    """The arrays that are on Explicit mesh axes. Under `vmap` their types may not show that they are split."""
+    """The arrays that are on Explicit mesh axes. Under `vmap` a type may not show that it is split."""
     return [x for x in arrays if isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes]
 
 

@@ -1,4 +1,4 @@
-"""How ONNX's element types are held: as the file says inside a model, and as JAX's setting says at its edge."""
+"""How element types are held: as the file says inside a model, and as JAX's setting says at its edge."""
 
 import jax
 import jax.numpy as jnp

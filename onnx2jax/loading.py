@@ -8,20 +8,20 @@ import jax
 import numpy as np
 from jax.typing import DTypeLike
 
+from onnx2jax import load_arguments
 from onnx2jax.core import InputError
 from onnx2jax.core.collector import uncollected
 from onnx2jax.model import Model
 from onnx2jax.reader import Declared, Source, read_model
-from onnx2jax.runtime import options
 from onnx2jax.runtime.inputs import is_traced
-from onnx2jax.runtime.options import CustomOps, Options
+from onnx2jax.runtime.options import CustomOps, Options, checked_dict
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.specs import TensorSpec
-from onnx2jax.runtime.tuning import Tuner
 from onnx2jax.runtime.weights import to_leaf
 from onnx2jax.surgery.choices import Trainable, named, program_with_params
 from onnx2jax.surgery.training import mode_for
 from onnx2jax.surgery.untying import untied
+from onnx2jax.tuning.tuner import Tuner
 
 
 @uncollected()
@@ -49,7 +49,8 @@ def load(
         outputs: Any tensors by name, in place of the graph's outputs. The rest is pruned.
         constants: Values that inputs are fixed to. Those inputs leave the signature.
         input_shapes: Shapes in place of the declared ones, of ints, names, and None for any size.
-        precision: Of float32 products on GPU and TPU: "highest", "high" or "default".
+        precision: Of float32 products on GPU and TPU: "highest", "high" or "default". None follows
+            JAX's own setting.
         dtype: The float type to compute in, in place of the declared one.
         trainable: Which float weights are `params`: by default those that were "learned", or else those
             that a list of names and patterns picks, or those for whose names a function is true.
@@ -63,15 +64,15 @@ def load(
         tune: True times the forms of convolutions and products on this CPU, and keeps the times on disk.
     """
     chosen = Options(
-        options.checked_outputs(outputs),
-        {name: _owned(name, value) for name, value in options.checked_dict("constants", constants).items()},
-        options.checked_shapes(options.checked_dict("input_shapes", input_shapes)),
-        options.checked_precision(precision),
-        options.checked_dtype(dtype),
+        load_arguments.checked_outputs(outputs),
+        {name: _owned(name, value) for name, value in checked_dict("constants", constants).items()},
+        load_arguments.checked_shapes(checked_dict("input_shapes", input_shapes)),
+        load_arguments.checked_precision(precision),
+        load_arguments.checked_dtype(dtype),
         bool(optimize),
-        options.checked_custom_ops(options.checked_dict("custom_ops", custom_ops)),
+        load_arguments.checked_custom_ops(checked_dict("custom_ops", custom_ops)),
         bool(buckets),
-        options.checked_bounds(options.checked_dict("bounds", bounds)),
+        load_arguments.checked_bounds(checked_dict("bounds", bounds)),
         mode_for(training),
         tuner=Tuner() if tune else None,
     )

@@ -54,7 +54,7 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
-        """The inputs in the order of a call's arguments, without those that have a default or a fixed value."""
+        """The inputs in the order of a call's arguments, without those that have a default or are fixed."""
         return self._program.signature[0]
 
     @property
@@ -81,7 +81,7 @@ class Model:
         """Runs the model on inputs by position or name. It returns the one output, or a tuple of several.
 
         The first two sets of sizes are compiled exactly, and later ones share a few padded programs. Random
-        operators draw from `rng_key`. Without it a direct call draws fresh noise, and a traced one is refused.
+        operators draw from `rng_key`. Without it a direct call draws fresh noise, and a traced one raises.
         """
         outputs = call(self._program, self._weights, args, kwargs, rng_key)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
@@ -198,7 +198,7 @@ class Model:
         )
 
     def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
-        """Lowers a call on arrays or `jax.ShapeDtypeStruct`s. Compiled, it takes this model, then the inputs."""
+        """Lowers a call on arrays or `jax.ShapeDtypeStruct`s. The program takes this model first."""
 
         def onnx_model(model: Model, /, *args: object, **kwargs: Outputs) -> Outputs:
             return model(*args, **kwargs)

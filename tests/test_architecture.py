@@ -20,6 +20,7 @@ MAY_IMPORT = {
     "rewrite": {"core", "numerics"},
     "lowering": {"core", "jax", "ml_dtypes"},
     "runtime": {"core", "reader", "ops", "expand", "padding", "numerics", "rewrite", "lowering", "jax"},
+    "tuning": {"core", "rewrite", "lowering", "runtime", "jax"},
     "surgery": {"core", "reader", "ops", "expand", "runtime", "jax", "onnx", "google"},
     "generation": {"core", "reader", "expand", "padding", "lowering", "runtime", "model", "jax"},
 }

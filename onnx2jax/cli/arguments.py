@@ -49,7 +49,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="choose forms by timing them on this CPU, as the tune command does",
     )
     add("--precision", choices=("highest", "high", "default"), default="highest", help="of float32 products")
-    add("--x64", action="store_true", help="keep 64-bit types, which JAX otherwise narrows")
+    add("--x64", action="store_true", help="keep 64-bit outputs, which are otherwise narrowed")
     add("--device", help="cpu, gpu or tpu, with :N for one of several (default: JAX's)")
 
 

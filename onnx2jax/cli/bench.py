@@ -22,8 +22,8 @@ from onnx2jax.cli import arguments, console, reference, samples, sweep
 from onnx2jax.cli.console import Report, duration
 from onnx2jax.cli.reference import Engine
 from onnx2jax.model import Model
-from onnx2jax.runtime import timing
-from onnx2jax.runtime.timing import Schedule
+from onnx2jax.tuning import timing
+from onnx2jax.tuning.timing import Schedule
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

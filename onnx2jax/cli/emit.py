@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
-import numpy as np
-
 from onnx2jax import numerics
 from onnx2jax.cli import samples, tracing
 from onnx2jax.core import Graph
@@ -12,9 +10,8 @@ from onnx2jax.core.text import plain
 from onnx2jax.model import Model
 from onnx2jax.rewrite import plain_form
 from onnx2jax.rewrite.rules import Note
-from onnx2jax.runtime.exact import ExactRun
+from onnx2jax.runtime.exact import steps_of
 from onnx2jax.runtime.executable import target_of
-from onnx2jax.runtime.keys import Slots
 
 _MAX_NAMES = 3
 
@@ -24,11 +21,8 @@ def _steps(model: Model, sizes: Mapping[str, int], show_rewrites: bool) -> str:
 
     It makes a real call, since where a shape depends on data the graph does too.
     """
-    program, target = model._program, target_of(())
-    options, arguments = program.options, program.checked(samples.generate(model.inputs, sizes))
-    run = ExactRun(program, model._weights, arguments, Slots(arguments.arrays, np.zeros(2, np.uint32)))
-    run.outputs()
-    steps, sections = run.steps, []
+    options, target, sections = model._program.options, target_of(()), []
+    steps = steps_of(model._program, model._weights, samples.generate(model.inputs, sizes))
     for i, step in enumerate(steps, start=1):
         notes: dict[str, list[Note]] = {}
         graph: Graph = step.graph

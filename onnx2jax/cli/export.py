@@ -9,12 +9,14 @@ examples:
 
 An axis that --dim does not fix stays symbolic. The hardware need not be present. To run it:
   jax.export.deserialize(bytearray(Path("model.jax").read_bytes())).call(*inputs)
+A model that draws random numbers takes a key last, such as jax.random.PRNGKey(0).
 """
 
 import argparse
 import importlib.util
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -120,18 +122,22 @@ def _export(model: Model, sizes: Mapping[str, int], args: argparse.Namespace) ->
         axes = padding.bounded_axes(model.inputs, sizes, dict(args.bound))
         call, sizes = padding.with_plain_arrays(model.inputs, axes), {**sizes, **dict(args.bound)}
 
-    def onnx_model(*inputs: jax.Array) -> object:
-        return jax.jit(call)(model, *inputs)
-
-    def with_params(stored: Params, *inputs: jax.Array) -> object:
-        params = {name: stored[key_of(name)].astype(x.dtype) for name, x in model.params.items()}
-        return jax.jit(call)(model.with_params(params), *inputs)
-
     inputs = [
         *tracing.abstract_inputs(model.inputs, sizes).values(),
         *[jax.ShapeDtypeStruct((), np.int32)] * len(axes),
     ]
-    if not args.weights:
-        return jax.export.export(jax.jit(onnx_model), platforms=args.platform)(*inputs)
-    stored = {key_of(name): weight for name, weight in _stored(model).items()}
-    return jax.export.export(jax.jit(with_params), platforms=args.platform)(stored, *inputs)
+
+    def run(model: Model, arrays: Sequence[jax.Array]) -> object:
+        *given, key = arrays if len(arrays) > len(inputs) else (*arrays, None)
+        return jax.jit(call)(model, *given, rng_key=key)
+
+    def onnx_model(*arrays: jax.Array) -> object:
+        return run(model, arrays)
+
+    def with_params(stored: Params, *arrays: jax.Array) -> object:
+        params = {name: stored[key_of(name)].astype(x.dtype) for name, x in model.params.items()}
+        return run(model.with_params(params), arrays)
+
+    export = jax.export.export(jax.jit(with_params if args.weights else onnx_model), platforms=args.platform)
+    first = [{key_of(name): weight for name, weight in _stored(model).items()}] if args.weights else []
+    return tracing.with_key_if_needed(partial(export, *first, *inputs))

@@ -95,7 +95,7 @@ def _tokens(
 ) -> Iterator[int]:
     choose = jax.jit(Sampler.choose)
     with console.progress("compiling"):
-        logits, cache = decoder.prefill(np.array([prompt]), None, **others)
+        logits, cache = decoder.prefill(np.array([prompt]), None, rng_key=None, **others)
     for i in range(count):
         token = np.asarray(choose(sampler, logits, i))
         check_tokens(token[:, None], np.array([len(prompt) + i]))

@@ -15,6 +15,7 @@ import math
 import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from onnx2jax.cli import arguments, console, padding, samples, tracing
 from onnx2jax.cli.console import Report
@@ -128,7 +129,7 @@ def _flops(program: Program, sizes: Mapping[str, int]) -> Report:
     shapes = {x.name: samples.shape_at(x, sizes) for x in specs}
     at = f" at {console.pairs(sizes)}" if sizes else ""
     try:
-        flops = count_flops(program.with_input_shapes(shapes))
+        flops = count_flops(program.with_options(replace(program.options, input_shapes=shapes)))
     except Error as error:
         text = f"unknown: the model does not run{at}; choose other sizes with --dim. {error}"
         return Report({"sizes": sizes, "flops": None}, _paragraph("FLOPs", text))

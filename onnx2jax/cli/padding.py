@@ -65,22 +65,15 @@ def with_plain_arrays(specs: Sequence[TensorSpec], axes: Sequence[str]) -> Calla
     of each, and whether they are valid.
     """
 
-    def call(model: Model, *arrays: jax.Array) -> object:
+    def call(model: Model, *arrays: jax.Array, rng_key: jax.Array | None) -> object:
         real = dict(zip(axes, arrays[len(specs) :], strict=True))
-        inputs = [
-            x
-            if x is None
-            else Padded(
-                x,
-                {
-                    i: real[str(n)]
-                    for i, n in enumerate(spec.shape or ())
-                    if isinstance(n, Dim) and str(n) in real
-                },
-            )
-            for spec, x in zip(specs, arrays, strict=False)
-        ]
-        outputs = jax.tree.leaves(model.padded(*inputs), is_leaf=lambda y: isinstance(y, Padded))
+
+        def padded(spec: TensorSpec, x: jax.Array | None) -> Padded | None:
+            names = {i: str(n) for i, n in enumerate(spec.shape or ()) if isinstance(n, Dim)}
+            return None if x is None else Padded(x, {i: real[n] for i, n in names.items() if n in real})
+
+        results = model.padded(*map(padded, specs, arrays), rng_key=rng_key)
+        outputs = jax.tree.leaves(results, is_leaf=lambda y: isinstance(y, Padded))
         shapes = [
             jnp.array([y.sizes.get(i, n) for i, n in enumerate(y.data.shape)], jnp.int32) for y in outputs
         ]

@@ -1,13 +1,18 @@
 """Traces a model under `jit` from its signature alone, with no input values."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import TypeVar
 
 import jax
 
 from onnx2jax.cli.samples import shape_at
 from onnx2jax.core import InputError, UnsupportedError, dtypes
 from onnx2jax.model import Model
+from onnx2jax.runtime.keys import FIXED_KEY, MissingKeyError
 from onnx2jax.runtime.specs import TensorSpec
+
+_Result = TypeVar("_Result")
 
 
 def abstract_inputs(specs: Sequence[TensorSpec], sizes: Mapping[str, int]) -> dict[str, object]:
@@ -27,7 +32,15 @@ def _abstract(spec: TensorSpec, sizes: Mapping[str, int]) -> jax.ShapeDtypeStruc
 def trace(model: Model, sizes: Mapping[str, int]) -> jax.stages.Traced:
     """Traces the model at these sizes, with its weights as arguments."""
 
-    def onnx_model(model: Model, inputs: Mapping[str, object]) -> object:
-        return list(model.run(inputs).values())
+    def onnx_model(model: Model, inputs: Mapping[str, object], key: jax.Array | None = None) -> object:
+        return list(model.run(inputs, rng_key=key).values())
 
-    return jax.jit(onnx_model).trace(model, abstract_inputs(model.inputs, sizes))
+    return with_key_if_needed(partial(jax.jit(onnx_model).trace, model, abstract_inputs(model.inputs, sizes)))
+
+
+def with_key_if_needed(function: Callable[..., _Result]) -> _Result:
+    """Calls a function that traces a model. If that draws random numbers, it gets the type of a key."""
+    try:
+        return function()
+    except MissingKeyError:
+        return function(jax.ShapeDtypeStruct(FIXED_KEY.shape, FIXED_KEY.dtype))

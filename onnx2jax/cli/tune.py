@@ -12,7 +12,7 @@ import argparse
 from onnx2jax.cli import arguments, console
 from onnx2jax.cli.console import Report, duration
 from onnx2jax.core import InputError
-from onnx2jax.runtime.tuning import Tuner, cache_folder, fastest
+from onnx2jax.tuning.tuner import Tuner, cache_folder, fastest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

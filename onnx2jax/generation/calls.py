@@ -29,7 +29,7 @@ class DecoderSetup:
 
 
 class Call(NamedTuple):
-    """A graph from the keys, the tokens, the others and the states `read`, to the logits and those `written`."""
+    """A graph from the keys, tokens, other inputs and states `read`, to the logits and states `written`."""
 
     model: BoundedModel
     read: Mapping[str, Value]
@@ -44,7 +44,10 @@ def expand_call(
     after: Mapping[str, TensorType] | None,
     hints: Mapping[str, int],
 ) -> Call:
-    """Expands the file for `new` tokens. With no `past` its states begin as zeros. They must end as `after`."""
+    """Expands the file for `new` tokens after `past` others.
+
+    `before` and `after` are the types that its states begin and end with. With no past they begin as zeros.
+    """
     program, conventions = setup.program, setup.conventions
     expansion, keys, options = BoundedExpansion(program.operators, hints), key_slots(), program.options
     tokens = core.parameter(TensorType(setup.token.dtype, (1, new, *setup.token.shape)))

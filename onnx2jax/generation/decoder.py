@@ -22,9 +22,9 @@ from onnx2jax.generation.sampling import check_tokens, checked_sampler
 from onnx2jax.model import Model
 from onnx2jax.runtime.bounded.buckets import Buckets
 from onnx2jax.runtime.bounded.resizing import cropped, refitted
-from onnx2jax.runtime.executable import jitted, run_checked
+from onnx2jax.runtime.executable import Bound, jitted, run_checked
 from onnx2jax.runtime.inputs import Tensor, in_trace, is_traced, moving_freely
-from onnx2jax.runtime.keys import KEY, SEEDED_KEY, Slots
+from onnx2jax.runtime.keys import FIXED_KEY, KEY, SEEDED_KEY, Slots
 from onnx2jax.runtime.store import Store, store_for
 
 # The least bound of a prompt or a cache, and how many of its tokens cost as much as the rest of a call.
@@ -139,8 +139,8 @@ class Decoder:
         """
         if not dtypes.is_integer(self._token.dtype) or self._token.shape:
             raise InputError(
-                f'generate feeds ids back, but a token of "{self._static.conventions.tokens}" is {self._token}. '
-                "Call step in a loop, and embed each token yourself"
+                f'generate feeds ids back, but a token of "{self._static.conventions.tokens}" is '
+                f"{self._token}. Call step in a loop, and embed each token yourself"
             )
         if not isinstance(steps, int | np.integer) or steps < 0:
             raise InputError(
@@ -191,7 +191,7 @@ class Decoder:
         return buckets.choose((max(length, sizes[0]),))[0]
 
     def _other_bound(self, axis: str, length: int) -> int | None:
-        """None for the size that came first. Some never change, as Whisper's frames, and need no padding."""
+        """The bucket for another input's axis, or None for its first size: some never change."""
         is_first = self._static.store.planned(axis, lambda: length) == length
         return None if is_first or not self.model._program.options.buckets else self._bound(axis, length)
 
@@ -219,12 +219,11 @@ class Decoder:
         """Raises the error of a prompt whose result is not valid."""
         store, options, length = self._static.store, self.model._program.options, int(row.lengths)
         for piece in [tokens] if graphs.takes_prompts else tokens[:length, None]:
-            prompt, keys = graphs.prompt(len(piece)), dict.fromkeys((KEY, SEEDED_KEY), np.zeros(2, np.uint32))
+            prompt, keys = graphs.prompt(len(piece)), dict.fromkeys((KEY, SEEDED_KEY), FIXED_KEY)
             tensors, sizes = prompt.inputs(keys, piece, row._replace(lengths=np.minimum(length, len(piece))))
             inputs = [*tensors, np.array(sizes, np.int32)]
-            run_checked(
-                store, options, prompt.bounded.executable(store, options), self.model._weights, inputs
-            )
+            executable = prompt.bounded.executable(store, options)
+            run_checked(store, options, executable, self.model._weights, inputs)
         raise DynamicShapeError(
             f"the model cannot run on a prompt of {length} tokens. Call it directly to see why"
         )
@@ -245,20 +244,17 @@ class Decoder:
         rows: Tensor,
         *rest: object,
     ) -> _Result:
-        """Runs one of `programs`, compiled. The weights are prepared out here, so that it happens only once."""
-        store, options, is_direct = self._static.store, self.model._program.options, not in_trace()
-        used, slots = [x for x in (prompt, step) if x is not None], Slots({}, key)
-        bound = {
-            id(x): x.bounded.executable(store, options).bound(
-                self.model._weights, [rows], is_direct=is_direct
-            )
-            for x in used
-        }
-        keys = {
-            slot: slots[slot] for x in used for slot in x.call.model.slots.values() if isinstance(slot, str)
-        }
-        runners = programs.Runners(bound.get(id(prompt)), bound.get(id(step)), keys)
-        return jitted(store, function, static, list(bound.values()), rows.shape)(runners, rows, *rest)
+        """Compiles and runs a function of `programs`. Weights are prepared outside it, and so only once."""
+        store, model, slots = self._static.store, self.model, Slots({}, key)
+
+        def bind(program: RowProgram) -> Bound:
+            executable = program.bounded.executable(store, model._program.options)
+            return executable.bound(model._weights, [rows], is_direct=not in_trace())
+
+        keys = {slot: slots[slot] for x in (prompt, step) if x for slot in x.call.model.keys}
+        bound = [bind(x) if x else None for x in (prompt, step)]
+        run = jitted(store, function, static, list(filter(None, bound)), rows.shape)
+        return run(programs.Runners(bound[0], bound[1], keys), rows, *rest)
 
     def tree_flatten_with_keys(self) -> tuple[list[tuple[object, Model]], _Structure]:
         return [(jax.tree_util.GetAttrKey("model"), self.model)], self._static

@@ -8,7 +8,7 @@ from onnx2jax.reader import Declared
 
 
 def made_input(x: Declared, role: Role, past: Size, new: Size) -> Value:
-    """Builds an input for one row. It is a constant, so the file's work on it is known as far as sizes are."""
+    """Builds an input for one row. It is a constant, so the file's work on it folds into sizes."""
     dtype = x.dtype or (BOOL if role == "use_cache" else INT64)
     is_vector = role in ("mask", "positions")
     declared = ((None, None) if is_vector else (1,)) if x.shape is None else x.shape

@@ -33,7 +33,8 @@ class RowProgram(NamedTuple):
     ) -> tuple[list[Tensor], list[Tensor]]:
         """The program's tensors and sizes, from one row of a cache."""
         arrays: dict[Slot, Tensor] = {(name, 0): x for name, x in row.others.items()}
-        arrays |= {**keys, **{(name, 1): x for name, x in row.states.items()}}
+        arrays |= keys
+        arrays |= {(name, 1): x for name, x in row.states.items()}
         pairs = zip(self.call.model.slots.values(), self.bounded.graph.inputs, strict=False)
         tensors = [arrays.get(slot, tokens).reshape(core.static(stored.shape)) for slot, stored in pairs]
         return tensors, [row.lengths, *(row.sizes[name] for name in self.bounded.symbols[1:])]
@@ -48,14 +49,13 @@ class DecoderGraphs:
         self._hints = {**dict(setup.bounds), _COUNT: min(_TYPICAL_COUNT, setup.max_length - 1)}
         self._tokens = setup.program.accepted[setup.conventions.tokens]
         self._prompts: dict[int, RowProgram] = {}
-        # Otherwise the file takes one token at a time.
+        # False for a file that takes one token at a time.
         self.takes_prompts = self._tokens.shape is None or self._tokens.shape[1] != 1
 
     def prompt(self, bound: int) -> RowProgram:
         if bound not in self._prompts:
-            self._prompts.setdefault(
-                bound, self._bounded(self._one_token if bound == 1 else self._first[1], bound)
-            )
+            call = self._one_token if bound == 1 else self._first[1]
+            self._prompts.setdefault(bound, self._bounded(call, bound))
         return self._prompts[bound]
 
     @cached_property
@@ -131,7 +131,7 @@ class DecoderGraphs:
 
     @cached_property
     def _states(self) -> dict[str, TensorType]:
-        """The states' types after a count of tokens. Where a prompt's graph does not tell, a size is the count."""
+        """The states' types after a count of tokens. A size that a prompt leaves open is that count."""
         first, call = self._first
 
         def size(before: Size, after: Size) -> Size:

@@ -16,7 +16,7 @@ _OF_A_STATE = {"past", "prev", "previous", "cache", "caches", "kv", "state"}
 def paired_states(
     graph: OnnxGraph, inputs: Sequence[Declared], outputs: Sequence[Declared]
 ) -> dict[str, str]:
-    """First by names that differ only as "past" and "present" do, and then by the flow of data."""
+    """Pairs by names that differ only as "past" and "present" do, and the rest by the flow of data."""
     stems = Counter(_stem(y.name) for y in outputs)
     by_stem = {_stem(y.name): y for y in outputs if stems[_stem(y.name)] == 1}
     pairs = {}
@@ -34,7 +34,7 @@ def _words(name: str) -> list[str]:
 
 
 def _stem(name: str) -> tuple[str, ...]:
-    """The same for "past_key_values.0.key" and "present.0.key"."""
+    """The words that identify a state, which "past_key_values.0.key" and "present.0.key" share."""
     words = _words(re.sub("key_?values", "", name.lower()))
     return tuple(sorted(w for w in words if w not in _BEFORE_OR_AFTER and not w.isdigit())) + tuple(
         filter(str.isdigit, words)
@@ -48,7 +48,7 @@ def _alike(x: Declared, y: Declared) -> bool:
 
 
 def _by_flow(graph: OnnxGraph, inputs: Sequence[Declared], outputs: Sequence[Declared]) -> dict[str, str]:
-    """An output goes with the nearest input that it is computed from, and the nearest pairs go first.
+    """Pairs each output with the nearest input that it is computed from, the nearest pairs first.
 
     An input must be named like a state, or else be what a Concat appends to. An operator that takes and gives
     several, such as keys and values, has them in one order. A subgraph need not, so none is crossed.
@@ -71,7 +71,7 @@ def _by_flow(graph: OnnxGraph, inputs: Sequence[Declared], outputs: Sequence[Dec
 
 
 def _distances(name: str, makers: Mapping[str, OnnxNode]) -> dict[str, int]:
-    """In nodes, to each tensor whose elements `name` is computed from, the nearest first."""
+    """The distance in nodes to each tensor whose elements `name` is computed from, the nearest first."""
     distances, pending = {name: 0}, [name]
     for tensor in pending:
         if (node := makers.get(tensor)) is not None and node.op_type not in ("Shape", "Size"):

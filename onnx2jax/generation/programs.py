@@ -56,7 +56,7 @@ def _run(
     tokens: jax.Array,
     row: DecoderCache,
 ) -> tuple[jax.Array, dict[str, jax.Array], jax.Array]:
-    """The logits, the states and whether they are valid. A state is kept without a first axis of 1."""
+    """Runs a row, and gives its logits, states and validity. A state is kept without a first axis of 1."""
     assert bound is not None
     (logits, *states), valid = trace_bounded(bound, *program.inputs(folded(keys, row.lengths), tokens, row))
     rows = (x[0] if x.shape[:1] == (1,) else x for x in states)
@@ -92,12 +92,12 @@ def _step_row(
 
 
 def prefill(graphs: DecoderGraphs, *arguments: object) -> tuple[jax.Array, DecoderCache]:
-    """From the runners, the prompts and a cache with no states yet, the logits and the whole cache."""
+    """Reads prompts. It takes the runners, the tokens and an empty cache, and gives logits and the cache."""
     return by_rows(partial(_over_rows, _prefill_row, graphs), *arguments)
 
 
 def step(graphs: DecoderGraphs, *arguments: object) -> tuple[jax.Array, DecoderCache]:
-    """From the runners, the tokens and the cache, the logits and those parts of the cache that change."""
+    """Reads a token. It takes the runners, the tokens and the cache, and gives logits and what changes."""
     return by_rows(partial(_over_rows, _step_row, graphs), *arguments)
 
 
@@ -109,7 +109,7 @@ class _Progress(NamedTuple):
 
 
 def generate(graphs: DecoderGraphs, width: int, *arguments: object) -> jax.Array:
-    """`width` tokens for each row, of which `steps` count. Only `width` is compiled in."""
+    """Generates `width` tokens for each row, of which `steps` count. Only `width` is compiled in."""
     # Tokens have no derivative, and JAX could not take one through the loop.
     return by_rows(partial(_generate, graphs, width), *lax.stop_gradient(arguments))
 

@@ -29,7 +29,7 @@ def call(
     key: object,
     edits: Chains | None = None,
 ) -> Sequence[object]:
-    """The outputs. A call like an earlier one that was a single program goes straight to that program."""
+    """Runs a model. A call like an earlier one that was a single program goes straight to that program."""
     given = (*args, *kwargs.values()) if kwargs else args
     kinds = _kinds(program, given, kwargs) if key is None and not edits else None
     if (shortcut := weights.shortcuts.get(kinds)) and (outputs := shortcut(*given)):
@@ -64,9 +64,8 @@ def _call(
         if calls:
             calls.note_planning(arguments.signature)
         if next(program.expansions) == MANY_SHAPES:
-            _warn_of_shapes(
-                program, "an edit needs true shapes" if edits else calls and calls.obstacle, is_direct
-            )
+            obstacle = "an edit needs true shapes" if edits else calls.obstacle if calls else None
+            _warn_of_shapes(program, obstacle, is_direct)
     if must_wait:
         jax.block_until_ready(list(slots.values()))
     if kinds is not None and (shortcut := _shortcut(run, inputs, outputs)):

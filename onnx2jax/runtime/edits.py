@@ -13,9 +13,7 @@ from onnx2jax.runtime.inputs import Tensor, as_array, converted, protected
 from onnx2jax.runtime.plan import Edit
 
 EditFunction: TypeAlias = Callable[[jax.Array], object]
-Chains: TypeAlias = Mapping[
-    str, Sequence[EditFunction]
-]  # for each tensor, the functions that it goes through
+Chains: TypeAlias = Mapping[str, Sequence[EditFunction]]  # the functions that each tensor goes through
 
 
 def edited(edit: Edit, chains: Chains, array: Tensor, context: Context) -> Tensor:

@@ -1,6 +1,6 @@
 """Runs a call on its exact sizes, by walking its plan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 
@@ -10,7 +10,7 @@ from onnx2jax.runtime.edits import Chains, edited
 from onnx2jax.runtime.executable import executable_for, run_checked, run_traced
 from onnx2jax.runtime.host import refuse_trace, run_on_host
 from onnx2jax.runtime.inputs import Arguments, Tensor, is_traced
-from onnx2jax.runtime.keys import Slots
+from onnx2jax.runtime.keys import FIXED_KEY, Slots
 from onnx2jax.runtime.plan import Edit, Position, Step, following
 from onnx2jax.runtime.planner import Planner
 from onnx2jax.runtime.program import Program
@@ -56,12 +56,10 @@ class ExactRun:
             return
         slots.update(step.constants)
         inputs = [slots[slot] for slot in step.inputs]
-        has_tracers = bool(arguments.sizes) or any(map(is_traced, inputs))
-        if step.on_host and has_tracers:
+        traced = bool(arguments.sizes) or any(map(is_traced, inputs))
+        if step.on_host and traced:
             refuse_trace(self.program, step.graph)
-        results = (
-            run_on_host(step.graph, inputs) if step.on_host else self._execute(step, inputs, has_tracers)
-        )
+        results = run_on_host(step.graph, inputs) if step.on_host else self._execute(step, inputs, traced)
         slots.update(zip(step.outputs, results, strict=True))
         self.steps.append(step)
         self._trail.append((step, step.outcome(results)))
@@ -69,10 +67,17 @@ class ExactRun:
     def _execute(self, step: Step, inputs: Sequence[Tensor], has_tracers: bool) -> Sequence[Tensor]:
         store, options, weights = self.program.store, self.program.options, self.weights
         executable = executable_for(store, options, step.graph)
-        if has_tracers or (
-            weights.is_traced and any(is_traced(weights.arrays[x]) for x in step.graph.weights)
-        ):
+        uses_traced = weights.is_traced and any(is_traced(weights.arrays[x]) for x in step.graph.weights)
+        if has_tracers or uses_traced:
             outputs, fault = run_traced(store, executable, weights, inputs, self.arguments.sizes)
             self._faults += [] if fault is None else [(fault, executable.checks)]
             return outputs
         return run_checked(store, options, executable, weights, inputs)
+
+
+def steps_of(program: Program, weights: Weights, inputs: Mapping[str, object]) -> list[Step]:
+    """Makes an exact call, and gives the steps that it took."""
+    arguments = program.checked(inputs)
+    run = ExactRun(program, weights, arguments, Slots(arguments.arrays, FIXED_KEY))
+    run.outputs()
+    return run.steps

@@ -33,7 +33,7 @@ def target_of(arrays: Iterable[object]) -> Target:
 
 
 def compiler_options(target: Target) -> dict[str, int] | None:
-    """Lets XLA's loops use 512-bit vectors. Only an outermost `jit` takes such options."""
+    """The options that let XLA's loops use 512-bit vectors. Only an outermost `jit` takes such options."""
     return {"xla_cpu_prefer_vector_width": 512} if (target.platform, target.lanes) == ("cpu", 16) else None
 
 
@@ -130,25 +130,21 @@ class Bound:
     raw: Mapping[str, Tensor]  # by name
     executable: Executable = field(metadata={"static": True})
     target: Target = field(metadata={"static": True})
-    is_direct: bool = field(
-        metadata={"static": True}
-    )  # no caller's trace is around, so the target is certain
+    is_direct: bool = field(metadata={"static": True})  # no trace is around, so the target is certain
 
     def __call__(self, inputs: Sequence[Tensor], sizes: Mapping[str, int] | None = None) -> Results:
         """Adds the stage to the current trace. `sizes` has JAX's dims, in a shape-polymorphic export."""
         executable, likeliest = self.executable, self.target
         variant = executable.variant(likeliest)
         if self.is_direct:
-            return self.split(
-                variant.flat(*map(self.prepared.__getitem__, variant.preparation.values), *inputs)
-            )
+            prepared = (self.prepared[key] for key in variant.preparation.values)
+            return self.split(variant.flat(*prepared, *inputs))
         leaves, tree = jax.tree.flatten((list(inputs), self.prepared, self.raw))
 
         def onnx_model(use: Use, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
             other = replace(TARGETS[use.platform], keeps_weights=likeliest.keeps_weights)
-            own = executable.variant(
-                likeliest if use.platform == likeliest.platform else other, use.for_gradients
-            )
+            target = likeliest if use.platform == likeliest.platform else other
+            own = executable.variant(target, use.for_gradients)
             sized = partial(_onnx_model_traced, own.graph, replace(executable.context, sizes=sizes or {}))
             results: list[jax.Array] = (sized if sizes else own.traced)(*jax.tree.unflatten(tree, arrays))
             return results
@@ -157,11 +153,8 @@ class Bound:
         return self.split(Deferred(onnx_model, likeliest.platform, variant.is_wide, opens)(*leaves))
 
     def split(self, results: Sequence[jax.Array]) -> Results:
-        return (
-            Results(list(results[:-1]), results[-1])
-            if self.executable.checks
-            else Results(list(results), None)
-        )
+        outputs = list(results)
+        return Results(outputs, outputs.pop() if self.executable.checks else None)
 
 
 def executable_for(

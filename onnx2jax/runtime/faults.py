@@ -25,9 +25,8 @@ _Tree = TypeVar("_Tree")
 def describe(check: Node, value: str = "(traced)") -> str:
     """The message of a failed check, with its node's name."""
     assert isinstance(check.op, core.Check)
-    return (f'node "{plain(check.origin)}": ' if check.origin else "") + check.op.problem.replace(
-        "{}", value, 1
-    )
+    problem = check.op.problem.replace("{}", value, 1)
+    return f'node "{plain(check.origin)}": {problem}' if check.origin else problem
 
 
 def shows_marks(dtype: dtypes.DType) -> bool:
@@ -47,37 +46,34 @@ def marked(y: jax.Array, valid: jax.Array) -> jax.Array:
 def marked_outputs(outputs: _Tree, faults: Sequence[tuple[jax.Array, Sequence[Node]]]) -> _Tree:
     """Marks all of a call's outputs. If none could show that, the program stops with an error instead."""
     is_visible = any(isinstance(y, jax.Array) and shows_marks(y.dtype) for y in jax.tree.leaves(outputs))
-    codes = [reported(code if is_visible else _raising(code, checks), checks) for code, checks in faults]
+    codes = [
+        reported(code if is_visible else _raising(tuple(map(describe, checks)), code), checks)
+        for code, checks in faults
+    ]
     valid = jnp.stack(codes).max() == 0
     result: _Tree = jax.tree.map(lambda y: marked(y, valid) if isinstance(y, jax.Array) else y, outputs)
     return result
 
 
-def _raising(code: jax.Array, checks: Sequence[Node]) -> jax.Array:
-    """The code, through a callback that raises on a fault. An export can hold no callback."""
-    result: jax.Array = _raise_at_run_time(tuple(map(describe, checks)), code)
-    return result
-
-
 @partial(jax.jit, static_argnums=0)
-def _raise_at_run_time(messages: Sequence[str], code: jax.Array) -> jax.Array:
+def _raising(messages: Sequence[str], code: jax.Array) -> jax.Array:
+    """Passes the code through a callback that raises on a fault. An export can hold no callback."""
+
     def callback(codes: dtypes.Array) -> dtypes.Array:
         if worst := np.asarray(codes).max(initial=0):
             raise InputError(messages[worst - 1])
         return codes
 
     def check(use: Use, codes: Sequence[jax.Array]) -> Sequence[jax.Array]:
-        return (
-            codes
-            if use.is_export
-            else [jax.pure_callback(callback, *codes, *codes, vmap_method="expand_dims")]
-        )
+        if use.is_export:
+            return codes
+        return [jax.pure_callback(callback, *codes, *codes, vmap_method="expand_dims")]
 
     return Deferred(check, "cpu", watches_exports=True)(code)[0]
 
 
 def reported(code: jax.Array, checks: Sequence[Node]) -> jax.Array:
-    """The code, after telling `checkify` of it."""
+    """Tells `checkify` of a fault's code, and returns the code."""
     _report(tuple(map(describe, checks)), code)
     return code
 
@@ -93,8 +89,8 @@ class _Twin(Primitive):
     def __init__(self, original: Primitive) -> None:
         self._original = original
         super().__init__(original.name)
-        self.def_impl(lambda *_, **__: [])
-        self.def_abstract_eval(lambda *_, **__: [])
+        for define in (self.def_impl, self.def_abstract_eval):
+            define(lambda *_, **__: [])  # type: ignore[no-untyped-call]
 
     def __eq__(self, other: object) -> bool:
         return other is self or other is self._original

@@ -11,15 +11,14 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import Graph
 from onnx2jax.rewrite import normalized
-from onnx2jax.runtime.exact import ExactRun
+from onnx2jax.runtime.exact import steps_of
 from onnx2jax.runtime.executable import executable_for, target_of
 from onnx2jax.runtime.inputs import Tensor, is_traced
-from onnx2jax.runtime.keys import Slots
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.weights import Weights
 
-# A leaf beside the prepared weights. It is a scalar while they are current, and gets an axis when they are not.
-# So `jit` tells the two apart, while `jax.tree.map` takes them together.
+# A leaf beside the prepared weights. It is a scalar while they are current, and gets an axis once they are
+# stale. So `jit` tells the two apart, while `jax.tree.map` takes them together.
 SEAL = "seal"
 _ARRAY = jax.Array | np.ndarray
 
@@ -71,11 +70,7 @@ def frozen_weights(
     """Prepares the weights, by expression. A call that wants another form derives it, as if not frozen."""
     target = target_of(weights.committed)
     if inputs is not None:
-        arguments = program.checked(inputs)
-        (
-            run := ExactRun(program, weights, arguments, Slots(arguments.arrays, np.zeros(2, np.uint32)))
-        ).outputs()
-        graphs = [x.graph for x in run.steps if not x.on_host]
+        graphs = [x.graph for x in steps_of(program, weights, inputs) if not x.on_host]
     else:
         whole = _symbolic_graph(program)
         graphs = [_with_sample_sizes(normalized(whole, target)) if program.options.optimize else whole]

@@ -51,7 +51,6 @@ def numeric_ending(program: Program) -> str:
         if name in makers and name not in seen:
             seen.add(name)
             ends += [name] * is_numeric(name)
-            pending += (
-                [] if is_numeric(name) else [*filter(is_numeric, makers[name].outputs)] or makers[name].inputs
-            )
+            if not is_numeric(name):
+                pending += [*filter(is_numeric, makers[name].outputs)] or makers[name].inputs
     return "load(..., outputs=[" + (", ".join(f'"{name}"' for name in ends[:8]) or "...") + "])"

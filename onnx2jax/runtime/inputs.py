@@ -218,11 +218,8 @@ def converted(name: str, array: Tensor, dtype: DType, context: Context | None) -
         if isinstance(array, jax.Array) and (target not in _NARROW or np.can_cast(source, target)):
             return array
         array = array if is_traced(array) else np.asarray(array)
-    if (
-        is_integer
-        and (dtype == dtypes.BOOL or dtypes.is_integer(dtype))
-        and (value := _misfit(array, target))
-    ):
+    both_whole = is_integer and (dtype == dtypes.BOOL or dtypes.is_integer(dtype))
+    if both_whole and (value := _misfit(array, target)):
         raise InputError(f'input "{name}" holds {value}, which does not fit in {target}')
     with np.errstate(over="ignore"):
         return array if source == target else array.astype(target)
@@ -245,9 +242,8 @@ def _is_wide_tracer(array: Tensor) -> bool:
 def _misfit(array: Tensor, dtype: DType) -> int | None:
     """An element that `dtype` cannot hold. Looking for one waits for the device that has the array."""
     (least, most), (low, high) = dtypes.finite_range(array.dtype), dtypes.finite_range(dtype)
-    return (
-        None if is_traced(array) or (low <= least and most <= high) else types.misfit(_extremes(array), dtype)
-    )
+    must_fit = low <= least and most <= high
+    return None if must_fit or is_traced(array) else types.misfit(_extremes(array), dtype)
 
 
 def _extremes(array: Tensor) -> Array:

@@ -11,6 +11,11 @@ from onnx2jax.runtime.inputs import Slot, Tensor, in_trace
 
 KEY: Slot = "key"
 SEEDED_KEY: Slot = "seeded key"  # for the nodes that have a `seed`
+FIXED_KEY = np.zeros(2, np.uint32)
+
+
+class MissingKeyError(InputError):
+    """A model that draws random numbers was traced without a key."""
 
 
 class Slots(dict[Slot, Tensor]):
@@ -24,11 +29,11 @@ class Slots(dict[Slot, Tensor]):
 
     def __missing__(self, slot: Slot) -> Tensor:
         if slot == SEEDED_KEY:
-            return np.zeros(2, np.uint32)
+            return FIXED_KEY
         if slot != KEY:
             raise KeyError(slot)
         if self._is_traced:
-            raise InputError(
+            raise MissingKeyError(
                 "the model draws random numbers, so under jit, vmap, grad or an export it needs a key: pass "
                 "rng_key=jax.random.key(...). To switch off Dropout instead, use load(..., training=False)"
             )

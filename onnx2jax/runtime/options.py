@@ -1,13 +1,11 @@
-"""The keyword options of `load`, checked."""
+"""The options that a model was loaded with, and what they mean for its programs."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeAlias, TypeVar
 
 import jax
-import numpy as np
-from jax.typing import DTypeLike
 
 from onnx2jax import core, numerics
 from onnx2jax.core import Graph, InputError, Item, Value, dtypes
@@ -24,8 +22,6 @@ DeclaredShape: TypeAlias = tuple[int | str | None, ...]
 
 _Key = TypeVar("_Key")
 _Entry = TypeVar("_Entry")
-
-_PRECISIONS = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -88,61 +84,3 @@ def checked_dict(option: str, given: Mapping[_Key, _Entry] | None) -> Mapping[_K
     if not isinstance(given, Mapping | None):
         raise InputError(f"{option}= takes a dict, not {type(given).__name__}")
     return given or {}
-
-
-def checked_outputs(outputs: Iterable[str] | None) -> tuple[str, ...] | None:
-    if not isinstance(outputs, Iterable | None):
-        raise InputError(f"outputs= takes a list of tensor names, not {type(outputs).__name__}")
-    names = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
-    if names == ():
-        raise InputError("outputs= is empty: name at least one tensor")
-    return names
-
-
-def checked_shapes(shapes: Mapping[str, Sequence[object]]) -> dict[str, DeclaredShape]:
-    def size(name: str, given: object) -> int | str | None:
-        if isinstance(given, int | np.integer):
-            return int(given) if given >= 0 else None
-        if isinstance(given, float):
-            raise InputError(f'input_shapes["{name}"] holds {given}, but a size is an int, a name or None')
-        return None if given is None else str(given)
-
-    for name, shape in shapes.items():
-        if not isinstance(shape, Sequence) or isinstance(shape, str):
-            raise InputError(f'input_shapes["{name}"] must be a tuple of sizes, such as ("batch", 3)')
-    return {name: tuple(size(name, given) for given in shape) for name, shape in shapes.items()}
-
-
-def checked_bounds(bounds: Mapping[str, int]) -> dict[str, int]:
-    for name, bound in bounds.items():
-        if not isinstance(bound, int | np.integer) or isinstance(bound, bool) or bound < 0:
-            raise InputError(f'bounds["{name}"] is {bound!r}, but must be an int that is not negative')
-    return {str(name): int(bound) for name, bound in bounds.items()}
-
-
-def checked_precision(precision: str | jax.lax.Precision | None) -> str | None:
-    if precision is None:
-        return None
-    name = precision.name if isinstance(precision, jax.lax.Precision) else precision
-    if str(name).lower() not in _PRECISIONS:
-        raise InputError(f"precision={precision!r} is not one of {', '.join(_PRECISIONS)}")
-    return name.lower()
-
-
-def checked_dtype(dtype: DTypeLike | None) -> DType | None:
-    if dtype is None:
-        return None
-    try:
-        result: DType = np.dtype(dtype)
-    except TypeError:
-        result = dtypes.STRING
-    if result not in dtypes.STANDARD_FLOATS:
-        raise InputError(f"dtype={dtype!r} is not one of float16, bfloat16, float32 and float64")
-    return result
-
-
-def checked_custom_ops(custom_ops: CustomOps) -> CustomOps:
-    for key, function in custom_ops.items():
-        if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
-            raise InputError(f"custom_ops maps (domain, name) to a function, not {key!r} to {function!r}")
-    return {("" if domain == "ai.onnx" else domain, name): f for (domain, name), f in custom_ops.items()}

@@ -83,21 +83,21 @@ class Planner:
 
     def rely_on(self, claim: Value) -> None:
         main = self._expansion.frames[0]
-        checked = core.check(claim, claim, "a slice with a traced start leaves its axis")
+        checked = core.check(claim, claim, "a length that had to be assumed under a trace is wrong")
         self._claims.append((main.graph.nodes[main.position], checked))
 
     def _refuse_hidden_failures(self, outputs: Sequence[Item]) -> None:
-        """Raises if an output rests on a traced claim, and its type could not show that the claim is false."""
+        """Raises if an output rests on a traced claim, and its type cannot show that the claim failed."""
         graph = self._program.graph
         for declared, item in zip(graph.outputs, outputs, strict=True) if self._claims else ():
             needed = {node.number for node in pruned(replace(graph, outputs=(declared,))).nodes}
             nodes = [node for node, _ in self._claims if node.number in needed]
             if nodes and (plain := [y.dtype for y in core.tensors_in(item) if not shows_marks(y.dtype)]):
                 raise DynamicShapeError(
-                    f"{nodes[0]}: the length of a slice depends on traced values, and output "
-                    f'"{declared.name}" is {dtypes.dtype_name(plain[0])}, which has no value to show that the '
-                    "slice left its axis. Call the model outside jax.jit and jax.vmap, or leave that output "
-                    "out with load(..., outputs=[...])"
+                    f"{nodes[0]}: the length of its result depends on traced values, and output "
+                    f'"{declared.name}" is {dtypes.dtype_name(plain[0])}, which has no value to show '
+                    "that the length was wrong. Call the model outside jax.jit and jax.vmap, use "
+                    "model.padded(...), or leave that output out with load(..., outputs=[...])"
                 )
 
     def feed(self, array: Array) -> Value:
@@ -111,7 +111,7 @@ class Planner:
         raise Undecided("a size depends on a value that cannot be read here")
 
     def _edit(self, name: str, item: Item) -> Value:
-        """Passes a tensor to the call's function between two steps, which so do not depend on what it does."""
+        """Passes a tensor to the call's function between two steps, so that neither depends on what it does."""
         if not isinstance(item, Value):
             raise InputError(f'cannot edit "{name}": it is a sequence, an optional or a map, not a tensor')
         given = self._program.options.at_edge(name, item)
@@ -144,9 +144,7 @@ class Planner:
             return
         for on_host, outputs in _alternate(wanted, self._slots):
             leads = reads and values[0] in outputs
-            self._step(
-                sorted(outputs, key=lambda y: y is not values[0]) if leads else outputs, on_host, leads
-            )
+            self._step(sorted(outputs, key=lambda y: leads and y is not values[0]), on_host, leads)
         if reads and values[0] not in wanted:
             self._step(values[:1], _is_text(values[0]), True)
 

@@ -109,9 +109,9 @@ def _is_free(x: Value) -> bool:
             return x.size <= _MAX_FREE_SLICE
         case Value(core.Convert(), (source,)):  # a 16-bit weight stays one, unless the file casts it
             return source.dtype in dtypes.HALF_FLOATS and source.op != core.Unary("rounded")
-    return isinstance(x.op, core.Broadcast | core.Reshape | core.Barrier) or x.op == core.Unary(
-        "stop_gradient"
-    )
+        case Value(core.Broadcast() | core.Reshape() | core.Barrier() | core.Unary("stop_gradient")):
+            return True
+    return False
 
 
 def _in_numpy(
@@ -122,15 +122,9 @@ def _in_numpy(
     def is_small(y: Value) -> bool:
         return y.size <= _SMALL and y.dtype.kind in "biuf" and context.dtype(y.dtype) == y.dtype
 
-    stored = {
-        y: weights[n.op.name]
-        for n in core.ancestors(wanted)
-        for y in n.outputs
-        if isinstance(n.op, core.Weight)
-    }
-    given = {
-        y: np.asarray(array, y.dtype) for y, array in stored.items() if is_small(y) and _is_on_host(array)
-    }
+    nodes = core.ancestors(wanted)
+    stored = {n.outputs[0]: weights[n.op.name] for n in nodes if isinstance(n.op, core.Weight)}
+    given = {y: np.asarray(x, y.dtype) for y, x in stored.items() if is_small(y) and _is_on_host(x)}
     arrays = core.evaluate_in_numpy(wanted, given, is_small)
     return {y: jax.device_put(np.array(arrays[y], order="C")) for y in wanted if y in arrays}
 

@@ -26,7 +26,7 @@ from onnx2jax.expand import (
 from onnx2jax.reader import Change, Declared, OnnxGraph, OnnxModel, pruned
 from onnx2jax.runtime.custom import custom_operator
 from onnx2jax.runtime.inputs import Arguments, Form, Slot, item_of, types_in
-from onnx2jax.runtime.options import DeclaredShape, Options
+from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.specs import TensorSpec, spec_of
 from onnx2jax.runtime.store import Lru, Store, store_for
 
@@ -84,9 +84,6 @@ class Program:
         rest = {name: x if x.flags.owndata else x.copy() for name, x in arrays.items() if name not in types}
         return Program(model, options, graph, roles, types, rest)
 
-    def with_input_shapes(self, shapes: Mapping[str, DeclaredShape]) -> "Program":
-        return self.with_options(replace(self.options, input_shapes=shapes))
-
     def with_options(self, options: Options) -> "Program":
         """A program with other options, which takes the same params and buffers even if it needs fewer."""
         graph = _selected(self.model, options)
@@ -95,7 +92,7 @@ class Program:
     def changed(
         self, change: Change, options: Options, roles: WeightRoles, added: Mapping[str, TensorType]
     ) -> "Program":
-        """A program with another graph. Of the weights in `roles`, it keeps those that the graph still has."""
+        """A program with another graph. It keeps those weights in `roles` that the graph still has."""
         model = self.model.changed(change)
         kept = set(model.weights.values())
         roles = roles.only(kept)
@@ -119,7 +116,7 @@ class Program:
 
     @cached_property
     def required(self) -> tuple[str, ...]:
-        """The inputs that a call must give: not optionals, nor those that `outputs=` or `training=` cut off."""
+        """The inputs that a call must give: no optionals, nor any that `outputs=` or `training=` cut off."""
         is_whole = self.options.outputs is None and self.options.mode is None
         used = self.accepted if is_whole else self.graph.last_use
         return tuple(x for x in self.positional if x in used and self.accepted[x].kinds[0] != "optional")
@@ -166,7 +163,7 @@ class Program:
             warn(message)
 
     def check_bounds(self) -> None:
-        """Raises unless each name in `bounds=` is a symbol of the model, or one that a node may make later."""
+        """Raises unless each name in `bounds=` is a symbol of the model, or one that a node may make."""
         stems = {size_stem(node.name) for node in self.graph.all_nodes()} if self.options.bounds else ()
         if others := [name for name in self.options.bounds if name.rstrip("0123456789") not in stems]:
             check_names("bounds= names an unknown size,", others, self.expand_symbolic().symbols)

@@ -74,7 +74,7 @@ class Store:
         return cast(_Entry, self.plans.add(key, make(), nodes) if known is None else known)
 
     def compiled(self, key: Hashable, make: Callable[[], _Entry], nodes: Callable[[], int]) -> _Entry:
-        """As `planned`, for an entry that holds compiled code."""
+        """The entry for a key that holds compiled code, which is made on first use."""
         if (known := COMPILED.get((self._owner, key))) is None:
             known = COMPILED.add((self._owner, key), make(), nodes())
         return cast(_Entry, known)

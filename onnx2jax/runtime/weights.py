@@ -21,11 +21,8 @@ Shortcut: TypeAlias = Callable[..., Sequence[object]]
 
 def to_leaf(array: Array, float_type: dtypes.DType | None) -> Tensor:
     """Puts a weight on the default device. A double that `dtype=` would round stays whole, in NumPy."""
-    if (
-        float_type is not None
-        and array.dtype in dtypes.STANDARD_FLOATS
-        and float_type.itemsize > array.itemsize
-    ):
+    is_float = array.dtype in dtypes.STANDARD_FLOATS
+    if is_float and float_type is not None and float_type.itemsize > array.itemsize:
         array = array.astype(types.edge_dtype(float_type))
     is_double = array.dtype.kind in "fc" and types.is_wide(array.dtype)
     if is_double and float_type == dtypes.FLOAT32 and not jax.enable_x64.value:
@@ -75,10 +72,8 @@ class Weights:
         """The preparation's values that are frozen or need no tracer, in its order. Each is computed once."""
         if (held := self._held.get(preparation)) is not None:
             return held
-        needs, found = (
-            preparation.weights,
-            {key: self._find(key, x.op) for key, x in preparation.values.items()},
-        )
+        needs = preparation.weights
+        found = {key: self._find(key, x.op) for key, x in preparation.values.items()}
         missing = [key for key, x in found.items() if x is None]
         missing = [key for key in missing if not any(is_traced(self.arrays[name]) for name in needs[key])]
         # The results outlive this call, so they lie where the weights do, whatever mesh is set now.

@@ -1,21 +1,21 @@
 import pytest
 
-from onnx2jax.runtime import tuning
-from onnx2jax.runtime.timing import Schedule
+from onnx2jax.tuning import tuner
+from onnx2jax.tuning.timing import Schedule
 from tests.models import build, normal
 
 
 @pytest.fixture
 def convolution(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(tuning, "_SCHEDULE", Schedule(1, 0))
+    monkeypatch.setattr(tuner, "_SCHEDULE", Schedule(1, 0))
     return build("y = Conv(x, w)", {"x": normal(1, 8, 9, 9)}, {"w": normal(32, 8, 3, 3)}, symbolic=False)
 
 
 def test_tune_lists_its_choices_and_other_commands_use_them(cli, convolution):
     (choice,) = cli("tune m.onnx --json", convolution).json["choices"]
     assert {choice["estimated"], choice["chosen"]} <= choice["seconds"].keys()
-    assert len(list(tuning.cache_folder().iterdir())) == 1
+    assert len(list(tuner.cache_folder().iterdir())) == 1
     assert "of 1 choices" in cli("tune m.onnx").out
     assert cli("check m.onnx --tune").status == 0
 

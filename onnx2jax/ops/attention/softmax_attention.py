@@ -48,7 +48,7 @@ def _within_window(bias: Value | None, distance: Value, left: int, right: int) -
 
     `distance` is a key's position less the query's.
     """
-    longest = int(dtypes.finite_range(dtypes.INT32)[1])  # as good as no bound, and fits without x64
+    longest = int(dtypes.finite_range(dtypes.INT32)[1])  # as good as no bound, and fits in 32 bits
     if left >= 0:
         bias = restrict(bias, distance >= -min(left, longest))
     if right >= 0:

@@ -65,7 +65,7 @@ class Buckets:
         return best
 
     def _covering(self, own: Bucket) -> Bucket:
-        """A bucket that also serves all earlier calls, so that several symbols need not try every combination."""
+        """A bucket that also serves all earlier calls, so that few combinations of sizes are compiled."""
         cover = tuple(map(max, own, *self.used))
         return cover if self._work(cover) <= _INTOLERABLE * self._work(own) else own
 

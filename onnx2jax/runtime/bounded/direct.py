@@ -143,10 +143,10 @@ class DirectCalls:
         return outputs
 
     def _note(self, signature: Signature, found: Hashable) -> None:
+        """Counts a call in buckets, and gives a signature that keeps coming back an exact plan."""
         with self._lock:
             self._latest.append((signature, found))
-            if [sizes for other, sizes in self._latest if other == signature][-RETURNS:].count(
-                found
-            ) == RETURNS:
+            own = [sizes for other, sizes in self._latest if other == signature]
+            if own[-RETURNS:].count(found) == RETURNS:
                 self._exact.add(signature, []).clear()
                 self._latest = deque((x for x in self._latest if x[0] != signature), maxlen=_LATEST)

@@ -45,7 +45,7 @@ class BoundedProgram:
         return self._padded(for_gradients=False)
 
     def executable(self, store: Store, options: Options) -> Executable:
-        """Derivatives use a slower graph, which also keeps the padding out of them."""
+        """Its executable, whose derivatives use a slower graph that keeps the padding out of them."""
         return executable_for(store, options, self.graph, partial(self._padded, for_gradients=True))
 
     def _padded(self, *, for_gradients: bool) -> Graph:
@@ -81,6 +81,11 @@ class BoundedModel:
     def outputs(self) -> Sequence[Value]:
         return self.guarded.graph.outputs
 
+    @property
+    def keys(self) -> list[Slot]:
+        """The slots of the random keys that it draws from."""
+        return [slot for slot in self.slots.values() if slot in (KEY, SEEDED_KEY)]
+
 
 def key_slots() -> dict[Value, Slot]:
     """New inputs for the two random keys."""
@@ -88,7 +93,7 @@ def key_slots() -> dict[Value, Slot]:
 
 
 def expand_bounded(program: Program, forms: Forms, hints: Mapping[str, int]) -> BoundedModel:
-    """`hints` has a typical value of each symbol. It raises Undecided for a node that needs exact sizes."""
+    """Expands a model on bounded sizes, or raises Undecided. `hints` has a typical value of each symbol."""
     expansion, keys, graph = BoundedExpansion(program.operators, hints), key_slots(), program.graph
     items, inputs = program.items_for(forms)
     with expansion.guiding(*keys):

@@ -34,12 +34,10 @@ class _BucketedStage:
         stage = self.stage
         bucket = self._buckets.choose(tuple(sizes[name] for name in stage.bucketed))
         if (found := self._programs.get(bucket)) is None:
-            found = BoundedProgram(
-                stage.graph, stage.symbols, stage.claims, self._bounds(bucket), zero_outputs=False
-            )
-            self._programs = {x: y for x, y in self._programs.items() if x in self._buckets.used} | {
-                bucket: found
-            }
+            bounds = self._bounds(bucket)
+            found = BoundedProgram(stage.graph, stage.symbols, stage.claims, bounds, zero_outputs=False)
+            kept = {x: y for x, y in self._programs.items() if x in self._buckets.used}
+            self._programs = kept | {bucket: found}
         return found
 
 
@@ -72,9 +70,8 @@ class StagedModel:
     def serves(self, sizes: Mapping[str, int]) -> bool:
         known = KnownSizes(sizes, self.model.guarded.definitions)
         try:
-            return all(known.size(margin) >= 0 for margin in self._guards) and all(
-                map(known.compute, self._choices)
-            )
+            holds = all(known.size(margin) >= 0 for margin in self._guards)
+            return holds and all(map(known.compute, self._choices))
         except Undecided:
             return False
 
@@ -95,9 +92,8 @@ class StagedModel:
             executable = bounded.executable(program.store, program.options)
             (*results, valid), fault = run_directly(executable, weights, [*given, real])
             foreseen = _foresee(bounded.graph, real, weights.arrays) if stays else None
-            if not np.asarray(valid if foreseen is None else foreseen) or (
-                fault is not None and fault.item()
-            ):
+            is_valid = np.asarray(valid if foreseen is None else foreseen)
+            if not is_valid or (fault is not None and fault.item()):
                 return None
             arrays.update(zip(stage.graph.outputs, results, strict=True))
             found = [int(np.asarray(x)) for x in results[len(results) - len(stage.finds) :]]

@@ -40,7 +40,7 @@ class _PaddedModel(NamedTuple):
 def call_padded(
     program: Program, weights: Weights, given: Mapping[str, object], key: object
 ) -> Sequence[object]:
-    """The outputs, each a Padded."""
+    """Runs a model at fixed bounds, and gives each output as a Padded."""
     padded = {name: x for name, x in given.items() if isinstance(x, Padded)}
     for name, x in padded.items():
         if np.ndim(x.valid) or any(map(np.ndim, x.sizes.values())):
@@ -83,7 +83,7 @@ def call_padded(
 def _marked_results(
     count: int, program: Bound, tensors: list[Tensor], sizes: list[list[jax.Array]], flags: list[jax.Array]
 ) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
-    """The `count` outputs, their sizes, and whether they are valid."""
+    """Runs the program, and gives its `count` outputs, their sizes, and whether they are valid."""
     results, valid = trace_bounded(program, tensors, [same[0] for same in sizes])
     for flag in (*flags, *(size == same[0] for same in sizes for size in same[1:])):
         valid &= flag.astype(bool)
@@ -130,12 +130,9 @@ def _symbol(program: Program, name: str, axis: int, bound: int, bounds: dict[str
 
 
 def _without_junk(x: Padded) -> Tensor:
-    """The data, with zeros in the padding of concrete integers, which are checked against their type's range."""
-    if (
-        any(map(is_traced, jax.tree.leaves(x)))
-        or not isinstance(x.data, np.ndarray)
-        or x.data.dtype.kind not in "iu"
-    ):
+    """The data, with zeros in the padding of concrete integers, whose range is checked."""
+    is_concrete = not any(map(is_traced, jax.tree.leaves(x)))
+    if not (is_concrete and isinstance(x.data, np.ndarray) and x.data.dtype.kind in "iu"):
         return x.data
     corner = tuple(slice(int(x.sizes.get(axis, size))) for axis, size in enumerate(x.data.shape))
     data = np.zeros_like(x.data)

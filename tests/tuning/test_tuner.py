@@ -8,8 +8,8 @@ import jax
 import pytest
 
 import onnx2jax
-from onnx2jax.runtime import tuning
-from onnx2jax.runtime.timing import Timing
+from onnx2jax.tuning import tuner
+from onnx2jax.tuning.timing import Timing
 from tests.models import assert_close, build, normal
 
 X, NUMBERS = normal(1, 8, 9, 9), itertools.count()
@@ -26,8 +26,8 @@ def races(monkeypatch, tmp_path):
         return {name: Timing((1.0 if name == "im2col" else 2.0,)) for name in contenders}
 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setattr(tuning, "race", race)
-    monkeypatch.setattr(tuning, "_DOUBT", 100)
+    monkeypatch.setattr(tuner, "race", race)
+    monkeypatch.setattr(tuner, "_DOUBT", 100)
     return names
 
 
@@ -48,7 +48,7 @@ def test_the_fastest_form_is_taken_and_timed_only_once(races):
 @pytest.mark.parametrize("damage", [b"", b"\xff{", b"[]", b'{"im2col": 1}', None])
 def test_a_damaged_file_is_timed_again(races, damage):
     tuned_form()
-    (path,) = tuning.cache_folder().iterdir()
+    (path,) = tuner.cache_folder().iterdir()
     path.write_bytes(json.dumps(dict.fromkeys(races[0], "fast")).encode() if damage is None else damage)
     assert tuned_form() == "product"
     assert len(races) == 2 and json.loads(path.read_bytes())["im2col"] == 1

@@ -1,0 +1,1 @@
+"""Timing on this machine, and the tuner that picks forms by it."""
