@@ -44,12 +44,12 @@ def element(x: Value, index: int = 0, depth: int = _DEPTH) -> Size:
 
 
 def is_size(polynomial: Size) -> bool:
-    """Whether a result of `element` depends on shapes alone."""
+    """True if a polynomial from `element` depends on shapes alone, and on no run-time value."""
     return not isinstance(polynomial, Dim) or not any(s.startswith(_RUNTIME) for s in polynomial.symbols)
 
 
 def difference(a: Value, b: Value) -> Size | None:
-    """a - b for integer scalars, if what they share cancels and leaves a size."""
+    """a - b for two integer scalars, as a size. None if their run-time parts do not cancel."""
     result = element(a) - element(b)
     return result if is_size(result) else None
 

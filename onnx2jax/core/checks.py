@@ -15,7 +15,7 @@ def normalize_axis(axis: int, rank: int) -> int:
 
 
 def normalize_axes(axes: int | Iterable[int] | None, rank: int) -> tuple[int, ...]:
-    """Non-negative axes, in the order given. None means all."""
+    """The axes as distinct non-negative numbers, in the order given. None means all axes."""
     given = range(rank) if axes is None else [axes] if isinstance(axes, int) else list(axes)
     result = tuple(normalize_axis(axis, rank) for axis in given)
     if len(set(result)) < len(result):
@@ -54,7 +54,7 @@ def common_dtype(what: str, *operands: TensorType) -> DType:
 
 
 def common_shape(what: str, *shapes: Shape) -> Shape:
-    """The shape that all must have. Where they are written differently, a number is preferred."""
+    """The one shape that all `shapes` must have. For each axis a number is preferred to a symbolic size."""
     result = shapes[0]
     for shape in shapes[1:]:
         if shape != result:

@@ -7,7 +7,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def uncollected() -> Iterator[None]:
-    """A pass makes many small objects, and each full collection that they set off visits all others."""
+    """Turns the garbage collector off inside the block.
+
+    A pass makes many small objects, and each full collection that they set off visits every live object.
+    """
     was_on = gc.isenabled()
     gc.disable()
     try:

@@ -27,14 +27,14 @@ class Attention:
 
 @dataclass(frozen=True)
 class LayerNorm:
-    """(x - mean) / sqrt(variance + epsilon) over `axes`, from x and epsilon."""
+    """(x - mean) / sqrt(variance + epsilon) over `axes`. The operands are x and epsilon."""
 
     axes: tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class RmsNorm:
-    """x / sqrt(mean(x²) + epsilon) over `axes`, from x and epsilon."""
+    """x / sqrt(mean(x²) + epsilon) over `axes`. The operands are x and epsilon."""
 
     axes: tuple[int, ...]
 
@@ -70,7 +70,7 @@ Meaning: TypeAlias = Attention | LayerNorm | RmsNorm | Gelu | Dequantized
 
 @dataclass(frozen=True)
 class Composite(Op):
-    """It computes exactly what `body` does, whose inputs are the operands."""
+    """One node for a group of ops with a known `meaning`. It computes exactly `body` of its operands."""
 
     meaning: Meaning
     body: Graph
@@ -80,7 +80,7 @@ class Composite(Op):
 
 
 def composite(meaning: Meaning, result: Value, operands: Sequence[Value]) -> Value:
-    """`result` as one node. It must be built from `operands` and constants alone."""
+    """Wraps the ops that compute `result` in a Composite. They may use only `operands` and constants."""
     if result.data is not None:
         return result
     return apply(Composite(meaning, Graph(tuple(operands), (result,))), *operands)
@@ -96,7 +96,10 @@ def dequantized(
     bits: int,
     least: float = 0,
 ) -> Value:
-    """`result`, marked as `Dequantized` if it is made of weights alone. Parts that are None are left out."""
+    """Wraps `result` in a `Dequantized` composite, unless it depends on an input.
+
+    Parts that are None are left out.
+    """
     if result.node.varies:
         return result
     given = {name: part for name, part in parts.items() if part is not None}

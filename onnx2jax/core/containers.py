@@ -14,7 +14,10 @@ OBJECT = TensorType(STRING, ())
 
 @dataclass(frozen=True, eq=False)
 class TensorList:
-    """A sequence. Its length is known, as shapes are. `stacked` is the items as one tensor, if at hand."""
+    """An ONNX sequence of tensors, whose length is known during expansion.
+
+    `stacked` is the items as one tensor, if that is at hand.
+    """
 
     items: tuple[Value, ...]
     dtype: DType
@@ -23,14 +26,17 @@ class TensorList:
 
 @dataclass(frozen=True, eq=False)
 class Tail(TensorList):
-    """What one iteration of a compiled loop appends to the sequence `of`. Only appending accepts it."""
+    """The items that one iteration of a compiled loop appends to the sequence `of`.
+
+    The only operation that accepts it is appending more.
+    """
 
     of: TensorList | None = None
 
 
 @dataclass(frozen=True, eq=False)
 class Maybe:
-    """An optional. Whether it is empty is known, as shapes are."""
+    """An ONNX optional. Whether it is empty is known during expansion."""
 
     item: "Item | None"
     dtype: DType

@@ -53,7 +53,7 @@ def _check_carries(before: Sequence[TensorType], after: Sequence[Value]) -> None
 
 @dataclass(frozen=True)
 class Cond(Op):
-    """Operands: a boolean scalar, then the inputs of both branches."""
+    """Runs one of two branches. The operands are a boolean scalar, then the inputs of both branches."""
 
     if_true: Graph
     if_false: Graph
@@ -79,9 +79,10 @@ class While(Op):
 
 @dataclass(frozen=True)
 class Scan(Op):
-    """Operands: `carries` states, `scanned` tensors to slice along axis 0, then outer values.
+    """A loop of `length` steps, each of which takes a slice of some tensors and updates a state.
 
-    The body returns the next states, then slices that are stacked along a new axis 0.
+    The operands are `carries` states, `scanned` tensors to slice along axis 0, then outer values. The body
+    returns the next states, then slices that are stacked along a new axis 0.
     """
 
     body: Graph
@@ -134,7 +135,10 @@ def _captures(outputs: Sequence[Value], is_inside: Callable[[Node], bool]) -> tu
 
 
 def close_body(parameters: Sequence[Value], outputs: Sequence[Value]) -> Graph:
-    """The graph of what depends on `parameters`, or on a check that was made after them."""
+    """Builds a body from the nodes that depend on `parameters`, or on a check that was made after them.
+
+    The outer values that those nodes use become further inputs, after the parameters.
+    """
     inside = {x.node for x in parameters}
     start = min((node.serial for node in inside), default=next_serial())
     for node in ancestors(outputs, among=lambda node: node.serial > start):
@@ -152,9 +156,10 @@ def is_singular(node: Node) -> bool:
 
 
 def _may_spoil_gradient(node: Node) -> bool:
-    """True for a singular function of a param, which must stay in its branch.
+    """True if the node is a function of a param whose derivative may be infinite or NaN.
 
-    Outside a branch that is not taken it would get a gradient of 0, and 0 times infinity is NaN.
+    Such a node must stay in its branch. Outside a branch that is not taken it would get a gradient of 0, and
+    0 times infinity is NaN.
     """
     operands = node.inputs[node.op == Binary("div") :] if is_singular(node) else ()
     return any(isinstance(source.op, Weight) and source.op.is_param for source in ancestors(operands))
@@ -167,7 +172,10 @@ def join_branches(
     start: int,
     reused: Container[Node] = (),
 ) -> tuple[Value, ...]:
-    """A Cond of the values made since the serial `start`, and of the older nodes in `reused`."""
+    """Builds a Cond from the results of two branches that are traced already.
+
+    Only nodes made since the serial number `start`, and the older nodes in `reused`, can go inside it.
+    """
     outputs, inside = [*if_true, *if_false], set[Node]()
     for node in ancestors(outputs, among=lambda node: node.serial > start or node in reused):
         depends = any(x.node.varies or x.node in inside for x in node.inputs)

@@ -15,7 +15,7 @@ import numpy as np
 from onnx2jax.core.errors import ShapeError, Undecided
 from onnx2jax.core.guards import equalities, guide
 
-# Past these a size is left open, so that no file can make the simplifier slow.
+# A longer size expression raises Undecided, so that no file can make the simplifier slow.
 MAX_TEXT = 2000
 MAX_TERMS = 64
 _PROOF_DEPTH = 3
@@ -28,7 +28,7 @@ _Number = TypeVar("_Number")
 
 @dataclass(frozen=True)
 class _Atom:
-    """A factor that arithmetic cannot open."""
+    """An indivisible factor of a polynomial: a symbol, a floor division, a min, a max or a broadcast."""
 
     kind: _Kind
     text: str
@@ -48,8 +48,8 @@ _Term = TypeVar("_Term", bound=Arithmetic)
 class Dim:
     """A size that is not known until the model is called. Its symbols stand for integers ≥ 0.
 
-    `==` compares expressions, so False only means "not provably equal". `<` and its kin give
-    a proven answer or raise, as does any use that needs an int.
+    `==` compares expressions, so False only means "not provably equal". `<`, `<=`, `>` and `>=` give
+    a proven answer or raise Undecided. Any use that needs an int raises it too.
     """
 
     def __init__(self, terms: _Terms) -> None:
@@ -59,12 +59,12 @@ class Dim:
             raise Undecided("a size expression grew too large")
 
     def evaluate(self, sizes: Mapping[str, _Number]) -> _Number:
-        """The value for these symbols: ints, or JAX's symbolic dims. KeyError if one is missing."""
+        """Computes the size from its symbols' values: ints, or JAX's dims. KeyError if one is missing."""
         return cast(_Number, substitute(self, cast(Mapping[str, int], sizes)))
 
     @cached_property
     def symbols(self) -> frozenset[str]:
-        """The names that `evaluate` needs."""
+        """The names of all symbols in the expression."""
         atoms = [atom for monomial in self._terms for atom in monomial]
         inner = (arg.symbols for atom in atoms for arg in atom.args if isinstance(arg, Dim))
         return frozenset(atom.text for atom in atoms if atom.kind == "symbol").union(*inner)
@@ -178,7 +178,10 @@ def require(margin: Size) -> None:
 
 
 def differ(a: Size, b: Size) -> bool:
-    """Whether the sizes provably differ: the test for raising a ShapeError. Otherwise they must be equal."""
+    """True if the sizes provably differ, in which case the caller raises a ShapeError.
+
+    If that is unknown they are taken to be equal, which on bounded sizes becomes a guard.
+    """
     if (answer := same_size(a, b)) is None:
         require(a - b)
         require(b - a)
@@ -188,14 +191,20 @@ def differ(a: Size, b: Size) -> bool:
 
 
 def exceeds(a: Size, b: Size) -> bool:
-    """Whether a > b provably: the test for raising a ShapeError. Else a ≤ b is required."""
+    """True if a > b provably, in which case the caller raises a ShapeError.
+
+    If that is unknown a ≤ b is assumed, which on bounded sizes becomes a guard.
+    """
     if (answer := at_most(a, b)) is None:
         require(b - a)
     return answer is False
 
 
 def is_none_of(size: Size, *options: Size) -> bool:
-    """As `differ`, for a size that may be any of several."""
+    """True if `size` provably equals none of `options`, in which case the caller raises a ShapeError.
+
+    If that is unknown it is taken to equal one of them, which on bounded sizes becomes a guard.
+    """
     possible = [option for option in options if same_size(size, option) is not False]
     if len(possible) == 1:
         return differ(size, *possible)
@@ -227,7 +236,7 @@ def max_size(a: Size, b: Size) -> Size:
 
 
 def broadcast_size(a: Size, b: Size) -> Size | None:
-    """The size that both stretch to, given that they do. None if they provably do not."""
+    """The size that `a` and `b` broadcast to, assuming that they can. None if they provably cannot."""
     if a == b or b == 1:
         return a
     if a == 1:
@@ -267,9 +276,10 @@ def interpret(
     symbol: Callable[[str, float], _Term],
     functions: Mapping[str, Callable[[_Term, _Term], _Term]],
 ) -> _Term:
-    """`size` in another arithmetic. `symbol` gets a name and its least value.
+    """Evaluates `size` on another kind of number, such as intervals, arrays or core values.
 
-    `functions` has "//", which rounds down, "min", "max" and "broadcast".
+    `number` converts an int, and `symbol` converts a symbol, given its name and its least value. `functions`
+    has "//", which rounds down, "min", "max" and "broadcast".
     """
 
     def factor(atom: _Atom) -> _Term:
@@ -285,12 +295,15 @@ def interpret(
 
 
 def substitute(size: Size, sizes: Mapping[str, Size]) -> Size:
-    """With other sizes in place of all its symbols."""
+    """Replaces every symbol in `size` with its entry in `sizes`."""
     return interpret(size, int, lambda name, _: cast(int, sizes[name]), _ON_SIZES)
 
 
 def limits_from(margin: Dim) -> dict[str, Size]:
-    """Upper limits on symbols that follow from `margin` ≥ 0, if the symbols beside each are at least 1."""
+    """The upper limits on symbols that follow from `margin` ≥ 0, by name.
+
+    Where symbols are multiplied together, each one's limit assumes that the others are at least 1.
+    """
     negative = {m: c for m, c in _terms(margin).items() if m and c < 0}
     if any(atom.low < 0 for monomial in negative for atom in monomial):
         return {}
@@ -431,12 +444,16 @@ def _interval(monomial: _Monomial, coefficient: int) -> tuple[float, float]:
 
 
 def _lower_bound(size: Size, depth: int) -> float:
-    """Interval arithmetic, sharpened by opening one atom at a time so that related terms cancel."""
+    """A lower bound on `size`, by interval arithmetic.
+
+    To sharpen it, up to `depth` minima, maxima or quotients are replaced by their arguments, one at a time,
+    so that related terms cancel.
+    """
     terms = _terms(size)
     best = sum(_interval(*term)[0] for term in terms.items())
     if depth == 0 or sum(map(bool, terms)) < 2:
         return best
-    # A min or a max goes first, since its arguments may cancel a quotient whole.
+    # A min or a max is replaced before a quotient is, since its arguments may cancel the whole quotient.
     for monomial, c in sorted(terms.items(), key=lambda term: any(x.kind == "//" for x in term[0])):
         if len(monomial) != 1 or (atom := monomial[0]).kind in ("symbol", "broadcast"):
             continue
@@ -469,7 +486,7 @@ def _stretched(a: int, b: int) -> int:
     return size
 
 
-# For ints, and for what acts as one: a Dim, or one of JAX's symbolic dims.
+# The functions that `interpret` needs for ints, and for what acts as one: a Dim, or a JAX symbolic dim.
 _ON_SIZES: Mapping[str, Callable[[int, int], int]] = {
     "//": operator.floordiv,
     "min": _least,

@@ -76,12 +76,15 @@ def finite_range(dtype: DType) -> tuple[float, float]:
 
 
 def extremes(dtype: DType) -> tuple[float, float]:
-    """The identities of max and of min: infinities, where the type has them."""
+    """The lowest and the highest value of a type: infinities for a standard float, else its finite range.
+
+    They are the identities of max and of min.
+    """
     return (-np.inf, np.inf) if dtype in STANDARD_FLOATS else finite_range(dtype)
 
 
 def at_least_float32(dtype: DType) -> DType:
-    """The type for statistics and long sums."""
+    """float64 for float64, and otherwise float32: the type for statistics and long sums."""
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 

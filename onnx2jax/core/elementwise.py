@@ -102,7 +102,10 @@ class Elementwise(Op):
 
 @dataclass(frozen=True)
 class Unary(Elementwise):
-    """`round` goes to the nearest even number on ties. For `rounded`, see the function of that name."""
+    """An op on one operand.
+
+    `round` goes to the nearest even number on ties. For `rounded`, see the function of that name.
+    """
 
     name: UnaryName
     folds_dims = True
@@ -145,7 +148,7 @@ class Binary(Elementwise):
 
 @dataclass(frozen=True)
 class IntegerPow(Elementwise):
-    """A fixed whole exponent: repeated multiplication, whose derivative is defined for any base."""
+    """Raises to a fixed whole power by repeated multiplication, so the derivative exists for any base."""
 
     exponent: int
 
@@ -185,9 +188,10 @@ class Select(Elementwise):
 
 @dataclass(frozen=True)
 class Convert(Elementwise):
-    """Floats round to the nearest float, and truncate to integers, saturating. Integers wrap.
+    """Converts each element to `dtype`.
 
-    A conversion to 16-bit floats only declares the type: see `rounded` for where such values round.
+    A float rounds to the nearest float, or is truncated to an integer and saturates. An integer wraps. A
+    conversion to 16-bit floats only declares the type: see `rounded` for where such values round.
     """
 
     dtype: DType
@@ -213,9 +217,10 @@ class Convert(Elementwise):
 
 @dataclass(frozen=True)
 class WithGradient(Elementwise):
-    """The first operand, with the derivatives of the second, which is a float that only gradients read.
+    """Returns its first operand, but with the derivatives of the second, a float called the surrogate.
 
-    The first may be a quantized tensor, which in JAX can have no gradient of its own.
+    Only gradients read the surrogate. The first operand may be a quantized tensor, which in JAX can have no
+    gradient of its own.
     """
 
     def infer(self, *operands: TensorType) -> TensorType:
@@ -237,7 +242,7 @@ class Bitcast(Elementwise):
 
 
 def _typed(*operands: Operand) -> list[Value]:
-    """Python numbers take the type of the values beside them."""
+    """Turns the operands that are numbers into constants, of the type of the first Value among them."""
     dtype = next((x.dtype for x in operands if isinstance(x, Value)), None)
     return [x if isinstance(x, Value) else constant(x, dtype) for x in operands]
 
@@ -274,7 +279,7 @@ def widen(x: Value) -> Value:
 
 
 def rounded(x: Value) -> Value:
-    """`x` with no more precision than its type has, as an explicit Cast takes and gives it.
+    """Rounds a 16-bit float to the precision of its type, as an explicit Cast does to its input and result.
 
     Otherwise 16-bit floats are computed in float32, until a product, a convolution or an output takes them.
     """

@@ -32,7 +32,7 @@ class DynamicShapeError(Error):
 
 
 class Undecided(Error):
-    """The answer depends on a symbolic size, or on a value that cannot be read here.
+    """Raised when an answer depends on a symbolic size, or on a value that cannot be read here.
 
     At load the node's outputs stay open, and in a subgraph the control-flow operator falls back
     on a strategy that can read values. Users meet it only if they take a `Dim` for a number.

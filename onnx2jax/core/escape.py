@@ -10,7 +10,7 @@ from onnx2jax.core.graph import Graph, Node, Op, TensorType, Value, apply, apply
 
 @dataclass(frozen=True)
 class Host(Op):
-    """NumPy code for what XLA has no form of: strings, maps and images. It runs between programs."""
+    """Runs NumPy code between XLA programs, for what XLA cannot handle: strings, maps and images."""
 
     function: Callable[..., Sequence[Array]]
     results: tuple[TensorType, ...]
@@ -59,10 +59,10 @@ class InAllExamples(Op):
 
 @dataclass(frozen=True)
 class Bilinear(Op):
-    """The first operand, which is `product` of the other two, with its gradients spelled out.
+    """Returns its first operand, which is `product` of the other two, with explicit graphs for gradients.
 
-    `by_first` builds, only if it is needed, the graph from the result's gradient and the second factor to
-    the first factor's gradient.
+    `by_first` builds, only if it is needed, the graph from the result's gradient and the second factor to the
+    first factor's gradient. `by_second` does the same for the second factor.
     """
 
     product: Op
@@ -74,20 +74,21 @@ class Bilinear(Op):
 
 
 def stored(x: Value) -> Value:
-    """Computed once and kept. XLA may otherwise redo its producer in every loop that reads it."""
+    """Makes XLA compute `x` once and keep it. It may otherwise recompute `x` in every loop that reads it."""
     return apply(Barrier(), x)
 
 
 def host(
     function: Callable[..., Sequence[Array]], inputs: Sequence[Value], results: Sequence[TensorType]
 ) -> tuple[Value, ...]:
-    """`function` takes NumPy arrays and returns one per result. Strings are object arrays of str.
+    """Builds a Host op. `function` takes NumPy arrays and returns one for each of `results`.
 
-    For a result whose size depends on the data, compute the size in a first call and `read_sizes` it.
+    Strings are object arrays of str. For a result whose size depends on the data, compute the size in a first
+    call and `read_sizes` it.
     """
     return apply_many(Host(function, tuple(results)), *inputs)
 
 
 def runs_on_host(node: Node) -> bool:
-    """Other ops run there too when they move or compare strings, through their `fold`."""
+    """True for a Host op, and for any op that moves or compares strings, which runs through its `fold`."""
     return isinstance(node.op, Host) or any(x.dtype == STRING for x in (*node.inputs, *node.outputs))

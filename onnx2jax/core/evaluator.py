@@ -27,7 +27,10 @@ from onnx2jax.core.linear import Dot
 def evaluate_in_numpy(
     outputs: Iterable[Value], given: Mapping[Value, Array], admits: Callable[[Value], bool]
 ) -> dict[Value, Array]:
-    """`given`, and each value on the way to `outputs` that NumPy has a rule for and that `admits` accepts."""
+    """Computes as much of `outputs` as NumPy can, starting from the arrays in `given`.
+
+    The result holds `given`, and each value on the way that NumPy has a rule for and that `admits` accepts.
+    """
     arrays = dict(given)
     for node in ancestors(outputs, given):
         if all(x in arrays for x in node.inputs) and all(map(admits, node.outputs)):
@@ -43,7 +46,7 @@ def evaluate_in_numpy(
 
 
 def _run(node: Node, operands: Sequence[Array]) -> Sequence[Array | None]:
-    """The ops named here are those that `apply` must not fold."""
+    """Computes one node in NumPy. The ops that `apply` must not fold have no `fold`, and are handled here."""
     match node.op:
         case Host(function):
             return function(*operands)

@@ -27,7 +27,7 @@ MAX_PRECOMPUTED_SIZE = 2**18
 
 # The name of the ONNX node being expanded. New nodes remember it, for errors and profiles.
 origin: ContextVar[str] = ContextVar("origin", default="")
-# Told of the op of each new node, so that an expansion can bound its work.
+# A callback that gets the op of each new node, so that an expansion can limit its work.
 meter: ContextVar[Callable[[Op], None] | None] = ContextVar("meter", default=None)
 next_serial: Callable[[], int] = itertools.count().__next__
 
@@ -55,7 +55,7 @@ class Op:
 
     @property
     def bodies(self) -> dict[str, Graph]:
-        """The graphs among its attributes, by name."""
+        """The graphs among the op's attributes, by attribute name."""
         return {name: x for name, x in vars(self).items() if isinstance(x, Graph)}
 
 
@@ -161,7 +161,7 @@ class Value:
         return core.binary("mul", other, self)
 
     def __truediv__(self, other: Operand) -> Value:
-        """Integers divide toward zero."""
+        """Divides elementwise. A quotient of integers is truncated toward zero."""
         return core.binary("div", self, other)
 
     def __rtruediv__(self, other: Operand) -> Value:
@@ -194,7 +194,7 @@ class Value:
 
 @dataclass(frozen=True, eq=False)
 class Parameter(Op):
-    """An input of the model or of a loop body. `limits` bound an integer's value, as a loop counter's."""
+    """An input of the model or of a loop body. `limits` bound an integer input, such as a loop counter."""
 
     type: TensorType
     name: str = field(default="", repr=False)
@@ -210,7 +210,7 @@ class Weight(Op):
 
     name: str
     type: TensorType
-    is_param: bool = field(default=True, repr=False)  # or else a buffer, which is not trained
+    is_param: bool = field(default=True, repr=False)  # False for a buffer, which is not trained
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.type
@@ -218,7 +218,10 @@ class Weight(Op):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Constant(Op):
-    """Part of the program. `value` may be more precise than `dtype`, for when the graph is widened."""
+    """A tensor that is embedded in the program.
+
+    `value` may be more precise than `dtype`, in case the graph is later computed in a wider type.
+    """
 
     value: Array
     dtype: DType
@@ -248,7 +251,7 @@ def holds_dims(value: Value) -> bool:
 
 
 def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
-    """The results of `op`. A small result of known operands is computed now."""
+    """Builds a node of `op` and returns its results. A small result of known operands is computed now."""
     types = op.infer(*(x.type for x in inputs))
     if not isinstance(types, TensorType):
         return Node(op, inputs, types).outputs
@@ -265,7 +268,10 @@ def apply(op: Op, *inputs: Value) -> Value:
 
 
 def _fold(op: Op, inputs: Sequence[Value], result: TensorType) -> Array | None:
-    """As at run time, 16-bit floats are computed in float32, and the result is left unrounded."""
+    """Computes a small result of known operands in NumPy, or returns None.
+
+    As at run time, 16-bit floats are computed in float32, and the result is left unrounded.
+    """
     if isinstance(op, Constant):
         return op.value
     if any(x.data is None for x in inputs) or not is_static(result.shape):
@@ -281,14 +287,14 @@ def _fold(op: Op, inputs: Sequence[Value], result: TensorType) -> Array | None:
 
 
 def _unrounded(x: Value) -> Array:
-    """The known elements, and those of a 16-bit float as precisely as its constant has them."""
+    """The known elements of `x`. Those of a 16-bit float come in float32, not rounded to 16 bits."""
     data = _fold(x.op, x.inputs, x.type) if x.dtype in HALF_FLOATS else x.data
     assert data is not None
     return _settled(data, FLOAT32) if x.dtype in HALF_FLOATS else data
 
 
 def _settled(data: Array, dtype: DType) -> Array:
-    """`data` in its own dtype, unless it holds Dims."""
+    """Converts `data` to `dtype`, unless it holds Dims."""
     if data.dtype == dtype or (data.dtype == STRING and any(isinstance(x, Dim) for x in data.flat)):
         return data
     if data.dtype == STRING:
@@ -300,7 +306,10 @@ def _settled(data: Array, dtype: DType) -> Array:
 def ancestors(
     outputs: Iterable[Value], stop: Container[Value] = (), *, among: Callable[[Node], bool] | None = None
 ) -> list[Node]:
-    """The nodes needed to compute `outputs`, operands first, from `stop` and from nodes not `among` them."""
+    """The nodes needed to compute `outputs`, each after its operands.
+
+    The search ends at the values in `stop`, and at the nodes that `among` rejects. Neither is included.
+    """
     seen: set[Node] = set()
     pending = list(outputs)
     while pending:
@@ -313,7 +322,7 @@ def ancestors(
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """What lies between `inputs` and `outputs`. An input may be any value: the graph is cut there."""
+    """The nodes that compute `outputs` from `inputs`. An input may be any value: the graph is cut there."""
 
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
@@ -323,7 +332,7 @@ class Graph:
         return ancestors(self.outputs, set(self.inputs))
 
     def all_nodes(self) -> Iterator[Node]:
-        """With those inside bodies, at any depth."""
+        """Yields the graph's nodes, and those inside their bodies at any depth."""
         for node in self.nodes:
             yield node
             for body in node.op.bodies.values():
@@ -331,12 +340,12 @@ class Graph:
 
     @cached_property
     def weights(self) -> tuple[str, ...]:
-        """The names of those that it reads."""
+        """The names of the weights that the graph reads."""
         return tuple(node.op.name for node in self.nodes if isinstance(node.op, Weight))
 
     @cached_property
     def users(self) -> dict[Value, list[Node | None]]:
-        """Each value's uses. None stands for a use as an output."""
+        """The nodes that use each value, once for each use. None stands for a use as an output."""
         users: dict[Value, list[Node | None]] = {}
         for node in self.nodes:
             for x in node.inputs:
@@ -347,7 +356,7 @@ class Graph:
 
     @cached_property
     def digest(self) -> str:
-        """Equal for graphs that compute the same thing in the same way."""
+        """A hash that is equal for graphs that compute the same thing in the same way."""
         return hashlib.blake2b("\n".join(self._lines()).encode(), digest_size=16).hexdigest()
 
     def _lines(self) -> list[str]:
@@ -361,7 +370,7 @@ class Graph:
         return [*lines, f"outputs {', '.join(names[y] for y in self.outputs)}"]
 
     def listing(self) -> str:
-        """A line per node, with the bodies of loops, branches and composites indented beneath theirs."""
+        """The graph as text, a line per node. The body of a loop, branch or composite is indented."""
         first, *middle, last = self._lines()
         lines = [first]
         for node, line in zip(self.nodes, middle, strict=True):

@@ -94,7 +94,7 @@ class Scatter(Op):
 
 @dataclass(frozen=True)
 class DynamicSlice(Op):
-    """`size` elements along `axis` from a scalar start, which is clamped so that they fit."""
+    """Takes `size` elements along `axis` from a scalar start, which is clamped so that they fit."""
 
     axis: int
     size: Size
@@ -144,7 +144,7 @@ def scatter(
 
 
 def wrap_index(index: Value, size: Size) -> Value:
-    """An index that may count from the end, as one that does not. It is checked to be in range."""
+    """Adds `size` to the negative indices, which count from the end, and checks that all are in range."""
     check_kind("indexing", index.type, "i")
     if is_in_range(index, 0, size):
         return index
@@ -152,7 +152,7 @@ def wrap_index(index: Value, size: Size) -> Value:
     if not is_signed(index.dtype):
         return index
     index = index if index.dtype.itemsize >= 4 else convert(index, INT32)
-    # Only the negative side is summed, so that the sum provably fits wherever the index does.
+    # The index is clipped to negative values first, so that adding `size` provably cannot overflow.
     negative = index if index.data is not None else clip(index, -size - 1, -1)
     return where(index < 0, negative + size, index)
 
@@ -171,6 +171,9 @@ def dynamic_update(x: Value, axis: int, start: Value, update: Value) -> Value:
 
 
 def one_hot(index: Value, size: Size, axis: int, dtype: DType) -> Value:
-    """A new axis of `size` at `axis`, with 1 at `index`. An index out of range gives all zeros."""
+    """Encodes `index` on a new axis of `size` at `axis`: 1 at the index, 0 elsewhere.
+
+    An index out of range gives all zeros.
+    """
     positions = along(iota(size, index.dtype), axis, index.rank + 1)
     return convert(equal(unsqueeze(index, axis), positions), dtype)

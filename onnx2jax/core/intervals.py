@@ -123,19 +123,19 @@ def _floor_quotient(a: Interval, b: Interval) -> Interval:
 
 
 def _quotient(a: Interval, b: Interval) -> Interval:
-    """Division truncates, and a division by 0 sets all bits."""
+    """Bounds on an integer division, which truncates. A division by 0 sets all bits."""
     ends = [abs(m) // abs(n) * (1 if m * n > 0 else -1) for m in (a.low, a.high) for n in _divisors(b)]
     return spanning([*ends, -1] if 0 in b else ends)
 
 
 def _remainder(a: Interval, b: Interval) -> Interval:
-    """A remainder has the sign of the dividend, and is the dividend itself after a division by 0."""
+    """Bounds on a remainder. It has the dividend's sign, and is the dividend itself if the divisor is 0."""
     most = a.magnitude if 0 in b else b.magnitude - 1
     return (a | ZERO).clipped(Interval(-most, most))
 
 
 def _bits(a: Interval, b: Interval) -> Interval:
-    """Any combination of the bits of two numbers."""
+    """Bounds on any bitwise combination of two numbers."""
     both = a | b
     span = 1 << max(both.high, ~both.low, 0).bit_length()
     return Interval(-span if both.low < 0 else 0, span - 1)
@@ -194,7 +194,7 @@ def result_range(y: Value, of: Lookup, is_open: Callable[[Value], bool]) -> Inte
 
 
 def _unwrapped_range(y: Value, of: Lookup, is_open: Callable[[Value], bool]) -> Interval | None:
-    """The bounds if nothing overflows, or None if there are none."""
+    """Bounds on `y` that assume that nothing overflows, or None if none are known."""
     inputs = y.inputs
     match y.op:
         case Constant():
@@ -262,7 +262,10 @@ def _positions(size: Size) -> Interval:
 
 
 def _product(factor: Interval, count: int) -> Interval:
-    """A product of at most `count` factors. 65 factors of 2 overflow any type, so no more are counted."""
+    """Bounds on a product of at most `count` factors.
+
+    65 factors of 2 overflow any type, so no more are counted.
+    """
     most = max(factor.magnitude, 1) ** min(max(count, 0), 65)
     return Interval(-most if factor.low < 0 else 0, most)
 

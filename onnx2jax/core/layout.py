@@ -70,7 +70,10 @@ class Transpose(Op):
 
 @dataclass(frozen=True)
 class Broadcast(Op):
-    """The operand's axis i becomes the result's `axes[i]`, stretched if its size is 1. `axes` ascend."""
+    """Repeats a tensor to fill `shape`.
+
+    The operand's axis i becomes the result's `axes[i]`, stretched if its size is 1. `axes` ascend.
+    """
 
     shape: Shape
     axes: tuple[int, ...]
@@ -91,7 +94,7 @@ class Broadcast(Op):
 
 @dataclass(frozen=True)
 class Slice(Op):
-    """On each axis, `sizes` elements from `starts`, `steps` apart. Steps are positive."""
+    """Takes `sizes` elements on each axis, from `starts` and `steps` apart. Steps are positive."""
 
     starts: Shape
     sizes: Shape
@@ -163,12 +166,12 @@ class Pad(Op):
 
 
 def reshape(x: Value, shape: Sequence[Size]) -> Value:
-    """One size may be -1: whatever is left."""
+    """Reshapes `x`. One size may be -1, and is then inferred from the number of elements."""
     shape = tuple(shape)
     if -1 in shape:
         axis = shape.index(-1)
         have, want = list(x.shape), []
-        for size in without(shape, [axis]):  # cancelling first serves symbolic sizes and empty batches
+        for size in without(shape, [axis]):  # cancel equal sizes first, as they may be symbolic or 0
             if size in have:
                 have.remove(size)
             else:
@@ -184,7 +187,7 @@ def flatten(x: Value) -> Value:
 
 
 def unsqueeze(x: Value, axes: int | Sequence[int]) -> Value:
-    """`axes` are positions in the result."""
+    """Inserts axes of size 1. `axes` are their positions in the result."""
     rank = x.rank + (1 if isinstance(axes, int) else len(axes))
     added, sizes = normalize_axes(axes, rank), iter(x.shape)
     return reshape(x, [1 if axis in added else next(sizes) for axis in range(rank)])
@@ -210,19 +213,22 @@ def moveaxis(x: Value, source: int, destination: int) -> Value:
 
 
 def broadcast_to(x: Value, shape: Sequence[Size], axes: Iterable[int] | None = None) -> Value:
-    """`axes` says where each axis of `x` goes, in ascending order. By default they are the last ones."""
+    """Broadcasts `x` to `shape`.
+
+    `axes` says where each axis of `x` goes, in ascending order. By default they are the last ones.
+    """
     if x.shape == tuple(shape):
         return x
     return apply(Broadcast(tuple(shape), tuple(axes or range(len(shape) - x.rank, len(shape)))), x)
 
 
 def along(x: Value, axis: int, rank: int) -> Value:
-    """A vector, reshaped to broadcast along `axis` of a tensor of `rank`."""
+    """Reshapes a vector so that it broadcasts along `axis` of a tensor of `rank`."""
     return reshape(x, replaced((1,) * rank, normalize_axis(axis, rank), x.size))
 
 
 def narrow(x: Value, axis: int, start: Size, size: Size, step: int = 1) -> Value:
-    """`size` elements along `axis`, from `start`, `step` apart. They must all exist."""
+    """Slices `size` elements along `axis`, from `start` and `step` apart. They must all exist."""
     axis = normalize_axis(axis, x.rank)
     if start == 0 and size == x.shape[axis] and step == 1:
         return x
@@ -281,7 +287,7 @@ def stack(xs: Sequence[Value], axis: int = 0) -> Value:
 
 
 def pad(x: Value, pads: Sequence[tuple[Size, Size]], value: Operand = 0) -> Value:
-    """`pads` has a (before, after) pair for each axis."""
+    """Surrounds `x` with `value`. `pads` has a (before, after) pair for each axis."""
     if len(pads) != x.rank:
         raise ShapeError(f"cannot pad {x} by {list(pads)}: there must be a pair for each axis")
     if all(pair == (0, 0) for pair in pads):

@@ -17,11 +17,14 @@ AxisPair = tuple[tuple[int, ...], tuple[int, ...]]
 
 @dataclass(frozen=True)
 class Dot(Op):
-    """The result's axes are the batch axes, then the left operand's free ones, then the right's."""
+    """A general matrix product, which sums over the `contract` axes and pairs up the `batch` axes.
+
+    The result's axes are the batch axes, then the left operand's free ones, then the right's.
+    """
 
     contract: AxisPair
     batch: AxisPair = ((), ())
-    dtype: DType | None = None  # to accumulate in, if not the operands'
+    dtype: DType | None = None  # the type of the sums and the result; None for the operands' type
 
     def infer(self, *operands: TensorType) -> TensorType:
         a, b = operands
@@ -42,7 +45,7 @@ class _Convolution(Op):
     dilations: tuple[int, ...]
     pads: tuple[tuple[Size, Size], ...]
     groups: int = 1
-    dtype: DType | None = None  # to accumulate in, if not the operands'
+    dtype: DType | None = None  # the type of the sums and the result; None for the operands' type
 
     def _checked_dtype(self, x: TensorType, kernel: TensorType, channels: Size, grouped: Size) -> DType:
         check_kind("a convolution", x, "if")
@@ -56,7 +59,7 @@ class _Convolution(Op):
 
 @dataclass(frozen=True)
 class Conv(_Convolution):
-    """[batch, *space, in] with the kernel [*window, in / groups, out]."""
+    """Convolves an input [batch, *space, in] with a kernel [*window, in / groups, out]."""
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, kernel = operands
@@ -67,7 +70,7 @@ class Conv(_Convolution):
 
 @dataclass(frozen=True)
 class ConvTranspose(_Convolution):
-    """[batch, *space, in] with the kernel [*window, in, out / groups].
+    """The transposed convolution of an input [batch, *space, in] with a kernel [*window, in, out / groups].
 
     Input position i and kernel position k add to output position i * stride + k * dilation.
     Then `pads` are cropped from the ends; a negative amount adds zeros.
@@ -85,7 +88,7 @@ class ConvTranspose(_Convolution):
 
 @dataclass(frozen=True)
 class Fft(Op):
-    """Complex to complex along the last axis. The inverse divides by the length."""
+    """The complex Fourier transform along the last axis. The inverse divides by the length."""
 
     inverse: bool = False
 
@@ -110,7 +113,7 @@ def dot(
     contract: tuple[Sequence[int], Sequence[int]],
     batch: tuple[Sequence[int], Sequence[int]] = ((), ()),
 ) -> Value:
-    """See Dot. Each pair lists axes of `a`, then the matching axes of `b`."""
+    """Builds a Dot. `contract` and `batch` each list axes of `a`, then the matching axes of `b`."""
     return apply(Dot((tuple(contract[0]), tuple(contract[1])), (tuple(batch[0]), tuple(batch[1]))), a, b)
 
 
@@ -137,7 +140,7 @@ def conv(
     *,
     transposed: bool = False,
 ) -> Value:
-    """See Conv and ConvTranspose."""
+    """Builds a Conv, or with `transposed` a ConvTranspose. Their docstrings give the layouts."""
     op = ConvTranspose if transposed else Conv
     y = apply(op(tuple(strides), tuple(dilations), tuple(pads), groups), x, kernel)
     return full(y.shape, 0, y.dtype) if transposed and 0 in x.shape else y  # XLA would get the shape wrong

@@ -1,4 +1,4 @@
-"""Weights that stay in their few bits. Only rewrites make these ops, so they need no rule for padding."""
+"""Ops on quantized weights that stay packed. Only rewrites make them, so they need no rule for padding."""
 
 from dataclasses import dataclass
 
@@ -12,7 +12,7 @@ WORD_BITS = 32
 
 @dataclass(frozen=True)
 class Pack(Op):
-    """An int32 matrix of unsigned codes, with consecutive rows in each word, lowest bits first."""
+    """Packs an int32 matrix of unsigned codes into words. Each holds consecutive rows, lowest bits first."""
 
     bits: int
 
@@ -26,7 +26,7 @@ class Pack(Op):
 
 @dataclass(frozen=True)
 class PackedDot(Op):
-    """The last axis of x times a quantized matrix, or its transpose.
+    """Multiplies the last axis of x by a packed quantized matrix, or by its transpose.
 
     The operands are x, the words that `Pack` gives, and then `parts`, which mean what they do in
     `Dequantized` and always include scales and zeros. Each `block` rows share a row of those, unless there
@@ -41,7 +41,7 @@ class PackedDot(Op):
     transposed: bool
     # How much of the matrix is unpacked at a time, or None where XLA can unpack it inside its own product.
     tile_bytes: int | None
-    dtype: DType | None = None  # of the result, if not that of x
+    dtype: DType | None = None  # the result's type; None for that of x
 
     def infer(self, *operands: TensorType) -> TensorType:
         x, words, *_ = operands

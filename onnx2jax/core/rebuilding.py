@@ -12,9 +12,9 @@ from onnx2jax.core.graph import Graph, Node, Op, Parameter, Value, apply_many, o
 from onnx2jax.core.runtime_checks import holds_check
 from onnx2jax.core.sources import parameter
 
-# From an old node and its new operands, its new results, or None to keep the op.
+# Takes an old node and its new operands. It returns the node's new results, or None to keep the op.
 Rule: TypeAlias = Callable[[Node, Sequence[Value]], Value | Sequence[Value] | None]
-# Gets each graph or body before its rule runs on it, to look at who uses what.
+# Makes the rule for one graph or body, and so can first look at how that graph uses its values.
 RuleMaker: TypeAlias = Callable[[Graph], Rule]
 
 _WITH_BODIES = (Cond, While, Scan, Grad)
@@ -31,7 +31,7 @@ def keep_all(graph: Graph) -> Rule:
 
 
 def replay(graph: Graph, inputs: Sequence[Value], make_rule: RuleMaker = keep_all) -> list[Value]:
-    """The graph's outputs, built from other inputs."""
+    """Builds the graph's nodes again on other `inputs`, through a rule, and returns the new outputs."""
     rule = make_rule(graph)
     new = dict(zip(graph.inputs, inputs, strict=True))
     for node in graph.nodes:
@@ -48,7 +48,9 @@ def replay(graph: Graph, inputs: Sequence[Value], make_rule: RuleMaker = keep_al
 
 
 def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequence[Value]:
-    """The same op on new operands. Bodies go through the rule, and are traced anew to hoist work.
+    """Applies the node's op to new operands.
+
+    Bodies go through the rule, and are traced anew so that work which need not be inside them moves out.
 
     A check is always made anew, since an older node would count as lying outside the body being traced.
     """
@@ -62,7 +64,7 @@ def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequ
 
     match node.op:
         case Cond(if_true, if_false):
-            unchanged = {*if_true.nodes, *if_false.nodes}  # these too must run only if their branch is taken
+            unchanged = {*if_true.nodes, *if_false.nodes}  # nodes that are kept must stay in their branch
             results = cond(operands[0], body(if_true, 0), body(if_false, 0), unchanged)
             return node.outputs if results and _is_same_branch(results[0].node, node) else results
         case While(graph):
@@ -86,7 +88,7 @@ def inline(
     operands: Sequence[Value],
     change: Callable[[Op, Sequence[Value]], Value | None] = lambda op, operands: None,
 ) -> Value:
-    """The composite's body, built on `operands`. `change` may give another result for any op in it.
+    """Builds the composite's body on `operands`. `change` may give another result for any op in it.
 
     All its nodes are new, so that inside a branch they stay in that branch.
     """
@@ -101,7 +103,10 @@ def inline(
 
 
 def detached(graph: Graph) -> Graph:
-    """The graph with parameters for inputs, so that it holds nothing outside and no rule looks past them."""
+    """The graph with a Parameter for each input.
+
+    It then keeps no outer node alive, and no rule can look past its inputs.
+    """
     if all(isinstance(x.op, Parameter) for x in graph.inputs):
         return graph
     inputs = tuple(parameter(x.type) for x in graph.inputs)

@@ -61,7 +61,7 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Peak(Reduce):
-    """A maximum that may pass over a NaN, which can be faster. It suits `sub_peak`, which keeps the NaN."""
+    """A maximum that may ignore a NaN, which can be faster. It suits `sub_peak`, which keeps the NaN."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Extremes(Op):
 
 @dataclass(frozen=True)
 class ArgReduce(Op):
-    """The index of the first greatest or least element. NaN counts as both."""
+    """The index of the first greatest or least element. A NaN counts as both the greatest and the least."""
 
     name: Literal["max", "min"]
     axis: int
@@ -110,7 +110,10 @@ class Cumulative(Op):
 
 @dataclass(frozen=True)
 class ReduceWindow(Op):
-    """A sliding reduction, with an entry for every axis. Padding counts as the reduction's identity."""
+    """Reduces each position of a sliding window. Padding counts as the reduction's identity.
+
+    `window`, `strides`, `dilations` and `pads` have an entry for every axis of the operand.
+    """
 
     name: Literal["sum", "max"]
     window: tuple[int, ...]
@@ -154,7 +157,7 @@ class TopK(Op):
     """The k greatest along the last axis, descending, and their indices. Ties go to the lower index."""
 
     k: Size
-    dtype: dtypes.DType = INT64  # of the indices
+    dtype: dtypes.DType = INT64  # the type of the indices
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         (x,) = operands
@@ -220,7 +223,7 @@ def sort(xs: Sequence[Value], axis: int, keys: int = 1) -> tuple[Value, ...]:
 
 
 def argsort(keys: Sequence[Value]) -> Value:
-    """The stable order of vectors, compared by the first, then the second and so on."""
+    """The indices that sort stably by the first vector in `keys`, then by the second, and so on."""
     return sort([*keys, iota(keys[0].shape[0])], 0, len(keys))[-1]
 
 

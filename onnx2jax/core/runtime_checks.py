@@ -13,7 +13,7 @@ from onnx2jax.core.layout import Broadcast, Concat, Reshape, Reverse, Slice, Tra
 from onnx2jax.core.reduction import ArgReduce, TopK
 from onnx2jax.core.sources import Iota
 
-_MAX_SEARCHED = 64  # values that `is_in_range` looks at
+_MAX_SEARCHED = 64  # the most values that `is_in_range` looks at before it gives up
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def check(x: Value, ok: Value, problem: str) -> Value:
 
 
 def check_range(x: Value, start: Size, stop: Size, problem: str) -> Value:
-    """An integer tensor, with a check that `start` ≤ x < `stop`. See `check`.
+    """Returns the integer tensor `x`, with a check that `start` ≤ x < `stop`. See `check`.
 
     On bounded sizes, the check of a known `x` is a guard.
     """
@@ -72,13 +72,13 @@ def check_range(x: Value, start: Size, stop: Size, problem: str) -> Value:
 
 
 def check_index(index: Value, size: Size, name: str = "index") -> Value:
-    """An index that cannot count from the end, with a check that it lies on an axis of `size`."""
+    """Returns `index`, with a check that 0 ≤ index < `size`. It may not count from the end."""
     return check_range(index, 0, size, f"{name} {{}} is out of range for an axis of size {size}")
 
 
 def is_in_range(x: Value, start: Size, stop: Size) -> bool:
     """True if `start` ≤ x < `stop` follows from the sizes that `x` is made from, which may be symbolic."""
-    pending: list[tuple[Value, Size]] = [(x, 0)]  # each with the number that is added to it
+    pending: list[tuple[Value, Size]] = [(x, 0)]  # values to examine, each with the offset added to it
     for _ in range(_MAX_SEARCHED):
         if not pending:
             return True

@@ -19,7 +19,10 @@ from onnx2jax.core.sources import FoldIn, Random, constant
 
 
 class Resolver(Protocol):
-    """At load nothing can be read and sizes are invented. In a call it is the other way round."""
+    """Supplies what an expansion cannot tell from shapes alone: the elements of tensors, or new symbols.
+
+    At load it can read nothing, and invents symbols for unknown sizes. In a call it reads, and invents none.
+    """
 
     can_read: bool
     steps: int  # how many stages have run
@@ -37,7 +40,7 @@ class Resolver(Protocol):
         """Where this traced boolean is false, mark the model's outputs that follow from the current node."""
 
     def feed(self, array: Array) -> Value:
-        """A constant that is an argument of its stage, so that other values reuse the compilation."""
+        """Makes `array` an argument of its stage, not a constant, so other arrays reuse the compilation."""
 
     def invent(self) -> Dim:
         """A new symbol, for a size that cannot be read."""
@@ -47,9 +50,9 @@ class Resolver(Protocol):
 class Scope:
     resolver: Resolver
     key: Value  # the random key
-    seeded_key: Value | None = None  # the key for nodes that have a seed, if it is another
-    stream: int = 0  # tells the current node's random numbers from other nodes'
-    branch_start: int | None = None  # the serial from which values are inside a run-time branch
+    seeded_key: Value | None = None  # the key for nodes that have a seed; None to use `key`
+    stream: int = 0  # folded into the key, so that each ONNX node gets its own random numbers
+    branch_start: int | None = None  # nodes with a later serial number are inside a run-time branch
     claims: list[Value] | None = None  # what a compiled body has assumed, for its operator to check
 
 
@@ -76,10 +79,10 @@ def noting(claims: list[Value] | None) -> Iterator[None]:
 
 
 def assume(claim: Value) -> bool:
-    """Whether to go on as if a boolean scalar were true. It is read if it can be.
+    """Assumes that the boolean scalar `claim` is true. It returns False only if the claim is known to fail.
 
-    In a compiled body it is noted for the operator around. If it is a tracer, the model's outputs
-    show where it fails.
+    The claim is read if it can be. In a compiled body it is recorded for the enclosing operator to check. If
+    it is a tracer, the model's outputs show where it fails.
     """
     scope = current_scope()
     try:
@@ -98,7 +101,7 @@ def assume(claim: Value) -> bool:
 
 
 def try_read(value: Value, optional: bool = True) -> Array | None:
-    """Like `read`, but None if a JAX transformation hides the elements."""
+    """The elements of a small tensor, or None if a JAX transformation hides them. See `read`."""
     if holds_dims(value):
         raise Undecided("symbolic sizes are needed as numbers")
     if value.data is not None:
@@ -127,21 +130,21 @@ def read_ints(value: Value) -> tuple[int, ...]:
 
 
 def read_dims(value: Value) -> Shape:
-    """Integers of either sign, some of which may be symbolic."""
+    """Reads a tensor as integers of either sign, some of which may be symbolic."""
     if value.data is None or not holds_dims(value):
         return read_ints(value)
     return tuple(x if isinstance(x, Dim) else int(x) for x in value.data.flat)
 
 
 def scalars(value: Value) -> list[Value]:
-    """The elements of a small tensor. Those that a Concat took from a constant are known."""
+    """Splits a small tensor into scalars. Those that a Concat took from a constant stay known."""
     if isinstance(value.op, Concat) and value.rank == 1:
         return [x for part in value.inputs for x in scalars(part)]
     return [flatten(value)[i] for i in range(value.size)]
 
 
 def read_sizes(value: Value) -> Shape:
-    """Integers that cannot be negative, so that at load new symbols can stand for unknown ones."""
+    """Reads a tensor as sizes. They cannot be negative, so new symbols can stand for unknown ones."""
     whole = value if is_integer(value.dtype) else convert(value, INT64)
     try:
         return read_dims(whole)
@@ -161,9 +164,10 @@ def read_size(value: Value) -> Size:
 
 
 def unknown_size(value: Value | None = None) -> Size:
-    """A new symbol: at load, or on bounded sizes if the integer scalar `value` says what it stands for.
+    """Makes a symbol for a size that cannot be read.
 
-    Otherwise it raises Undecided, so use it only after a read has.
+    That works at load, and on bounded sizes if the integer scalar `value` says what the symbol stands for.
+    Otherwise it raises Undecided, so call it only after a read has raised Undecided.
     """
     if value is not None and (current := guide.get()) is not None:
         return current.define(value)
@@ -177,7 +181,7 @@ def fold_in(key: Value, data: Value | int) -> Value:
 def random(
     distribution: Literal["normal", "uniform"], shape: Sequence[Size], dtype: DType, seed: int | None = None
 ) -> Value:
-    """Numbers that are independent for each ONNX node, loop iteration and `seed`."""
+    """Draws random numbers, which are independent for each ONNX node, loop iteration and `seed`."""
     scope = current_scope()
     key = scope.key if seed is None or scope.seeded_key is None else scope.seeded_key
     return apply(Random(distribution, tuple(shape), dtype), fold_in(fold_in(key, scope.stream), seed or 0))

@@ -17,7 +17,7 @@ KEY = TensorType(UINT32, (2,))
 
 @dataclass(frozen=True)
 class Iota(Op):
-    """0, 1, ..., size - 1."""
+    """The vector 0, 1, ..., size - 1."""
 
     size: Size
     dtype: DType
@@ -31,7 +31,7 @@ class Iota(Op):
 
 @dataclass(frozen=True)
 class FoldIn(Op):
-    """From a key and an integer scalar, an independent key."""
+    """Derives an independent random key from a key and an integer scalar."""
 
     def infer(self, *operands: TensorType) -> TensorType:
         return KEY
@@ -39,7 +39,7 @@ class FoldIn(Op):
 
 @dataclass(frozen=True)
 class Random(Op):
-    """From a key, standard normal numbers or uniform ones in [0, 1)."""
+    """Draws standard normal numbers, or uniform ones in [0, 1), from the key that is its operand."""
 
     distribution: Literal["normal", "uniform"]
     shape: Shape
@@ -54,7 +54,10 @@ def parameter(type_: TensorType, name: str = "") -> Value:
 
 
 def constant(value: object, dtype: DType | None = None) -> Value:
-    """From an array, a number, a Dim, or nested lists of them. Dims are int64 unless `dtype` is given."""
+    """Builds a Constant from an array, a number, a Dim, or nested lists of them.
+
+    Dims are int64 unless `dtype` is given.
+    """
     array = np.array(value, dtype=object) if dtype == STRING else np.asarray(value)
     if array.dtype.kind == "U":
         array = array.astype(object)

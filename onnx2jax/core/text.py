@@ -1,6 +1,6 @@
-"""Text that comes from a model file."""
+"""Makes text from a model file safe to print."""
 
 
 def plain(text: str) -> str:
-    """With control characters escaped, so that it cannot drive a terminal."""
+    """Escapes the control characters in `text`, so that it cannot drive a terminal."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
