@@ -1,4 +1,4 @@
-"""From a core graph with symbolic sizes to a static one that runs any sizes up to their bounds.
+"""Turns a core graph with symbolic sizes into a static one that runs any sizes up to their bounds.
 
 A tensor is stored at its bound, with the real part in the leading corner, and each symbol becomes a run-time
 scalar. The padding may hold anything, NaN included: a rule fills it wherever it could reach the real part.

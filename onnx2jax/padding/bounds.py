@@ -15,8 +15,10 @@ from onnx2jax.padding.symbols import Definitions, KnownSizes, symbols_of
 
 TYPICAL = 256  # stands in for a size that nothing limits, where any guess will do
 _MAX_ELEMENTS = 2**31
-_MAX_GRID = 2**18  # combinations of symbols that are worth trying one by one
-_SAMPLES = 32  # of a size that is computed from others, and that may dip as they grow, as a remainder does
+_MAX_GRID = 2**18  # the most combinations of symbols' values that are tried one by one
+# A size that is computed from others may dip as they grow, as a remainder does. So its bound is the greatest
+# of this many samples, taken at their bounds and just below.
+_SAMPLES = 32
 
 _ON_ARRAYS: Mapping[str, Callable[[Array, Array], Array]] = {
     "//": lambda a, b: a // np.where(b == 0, 1, b),
@@ -33,8 +35,9 @@ _ON_RANGES: Mapping[str, Callable[[int, int], int]] = {  # these ints may be Dim
 
 
 class Bounds:
-    """`given` has the bounds of the inputs' symbols, and of any others. The rest follow from definitions.
+    """The upper bound of each symbol, and from those the range of any size.
 
+    `given` has the bounds of the inputs' symbols, and may have others. The rest follow from `definitions`.
     With a `default`, a symbol that has no bound gets that one.
     """
 
@@ -50,7 +53,7 @@ class Bounds:
         ]
 
     def stored(self, shape: Shape) -> tuple[int, ...]:
-        """The shape that holds a tensor of this one."""
+        """The static shape at which a tensor of this symbolic shape is stored: each size at its bound."""
         stored = tuple(max(self.range(size)[1], 0) for size in shape)
         if prod(stored) >= _MAX_ELEMENTS and (names := sorted(symbols_of(shape) & self.definitions.keys())):
             raise DynamicShapeError(
@@ -74,7 +77,11 @@ class Bounds:
         return self._ranges[size]
 
     def _range(self, size: Dim) -> tuple[int, int]:
-        """Exact, by trying all values of the symbols. If those are too many, by interval arithmetic."""
+        """The least and the greatest value of `size`.
+
+        They are found exactly, by trying all values of its symbols. If those are too many, interval
+        arithmetic estimates them.
+        """
         names = sorted(size.symbols)
 
         def least(name: str, low: float) -> int:

@@ -10,7 +10,7 @@ from onnx2jax.padding.padder import Padder, Part, Results, fitted, rule
 
 
 def _run(p: Padder, body: Graph, own: Sequence[Value], active: Value | None = None) -> list[Value]:
-    """The stored outputs of `body`, from its own stored parameters."""
+    """Pads `body` and returns its stored outputs. `own` has the stored values of its own parameters."""
     inner = p.inside(dict(zip(body.inputs, own, strict=False)), active)
     if active is not None and p.for_gradients and any(map(is_singular, body.all_nodes())):
         # A step in the padding may have an infinite derivative, so no gradient may leave it.
@@ -33,7 +33,7 @@ def _cond(op: core.Cond, p: Padder, node: Node, predicate: Part) -> Results:
 
 @rule.register
 def _while(op: core.While, p: Padder, node: Node, *state: Part) -> Results:
-    """In the padding of an outer loop it does not start, since on such data it might never end."""
+    """Pads a While. In a padding step of an outer loop it does not start, since it might never end there."""
     go, *rest = _as_parameters(p, [x.data for x in state], op.body)
     start = [go if p.active is None else go & p.active, *rest]
     return core.while_loop(lambda *own: _as_parameters(p, _run(p, op.body, own), op.body), start)
@@ -41,7 +41,7 @@ def _while(op: core.While, p: Padder, node: Node, *state: Part) -> Results:
 
 @rule.register
 def _scan(op: core.Scan, p: Padder, node: Node, *operands: Part) -> Results:
-    """The steps past the real length keep the state, also where they come first, in reverse."""
+    """Pads a Scan. Steps past the real length keep the state, even in reverse, where they run first."""
     (length,), count = p.bounds.stored((op.length,)), op.carries
     state = _as_parameters(p, [x.data for x in operands[:count]], op.body)
     slices = zip(operands[count:], op.body.inputs[count:], strict=False)

@@ -9,7 +9,7 @@ from onnx2jax.padding.padder import Padder, Part, Results, fitted, fitted_axis, 
 
 
 def _aligned(p: Padder, op: core.Gather | core.Scatter, x: Value, indices: Sequence[Part]) -> list[Part]:
-    """The indices at one stored shape, whose batch axes are those of `x`."""
+    """Crops or extends the indices to one stored shape, whose batch axes have the sizes of those of `x`."""
     shape: Shape = indices[0].shape
     stored = (*x.shape[: op.batch], *p.bounds.stored(shape[op.batch :]))
     return [Part(fitted(index.data, stored), shape) for index in indices]
@@ -29,7 +29,7 @@ def _one_type(indices: list[Value]) -> list[Value]:
 
 @rule.register
 def _check(op: core.Check, p: Padder, node: Node, x: Part, ok: Part) -> Results:
-    """Nothing fails in the padding, or in a step of a loop that lies in the padding."""
+    """Pads a Check so that it cannot fail in the padding, or in a loop's step that lies in the padding."""
     shape = node.outputs[0].shape
     holds = p.filled(Part(p.fit(ok.data, shape), shape), None, True)
     return core.apply(op, p.fit(x.data, shape), holds if p.active is None else holds | ~p.active)
@@ -43,7 +43,7 @@ def _gather(op: core.Gather, p: Padder, node: Node, x: Part, *indices: Part) -> 
     for old, index, size in zip(node.inputs[1:], aligned, x.shape[op.axis :], strict=False):
         if (
             p.checks is not None and not old.node.varies
-        ):  # on exact sizes it is known, and a wrong one is an error
+        ):  # on exact sizes this index is a constant, and one out of range raises an error
             wide = core.convert(index.data, INT64)
             inside = Part((wide >= 0) & (wide < p.size(size)), index.shape)
             p.checks.append(core.reduce_min(p.filled(inside, None, True)))
@@ -53,7 +53,7 @@ def _gather(op: core.Gather, p: Padder, node: Node, x: Part, *indices: Part) -> 
 
 @rule.register
 def _scatter(op: core.Scatter, p: Padder, node: Node, x: Part, updates: Part, *indices: Part) -> Results:
-    """An update from the padding is dropped. One into the padding does no harm."""
+    """Pads a Scatter. An update from the padding is dropped, and one into the padding does no harm."""
     first, *others = _aligned(p, op, x.data, indices)
     is_real = p.mask(first)
     leading = first.data if is_real is None else core.where(is_real, core.convert(first.data, INT64), -1)
@@ -63,7 +63,7 @@ def _scatter(op: core.Scatter, p: Padder, node: Node, x: Part, updates: Part, *i
 
 
 def _clamped(p: Padder, start: Value, whole: Size, length: Size) -> tuple[Value, int]:
-    """The start of a run that fits in the real part, and the greatest that it can be."""
+    """Clamps `start` so that `length` elements fit in `whole`. Returns it and its greatest possible value."""
     last = core.maximum(core.minimum(core.convert(start, INT64), p.size(whole - length)), 0)
     return last, p.bounds.stored((whole - length,))[0]
 

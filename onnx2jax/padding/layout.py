@@ -37,7 +37,7 @@ def _iota(op: core.Iota, p: Padder, node: Node) -> Results:
 
 @rule.register
 def _random(op: core.Random, p: Padder, node: Node, key: Part) -> Results:
-    """A number depends on its key and its position in the flattened tensor alone, so not on the bound."""
+    """Pads a Random so that a number depends on the key and its real flat position, not on the bounds."""
     flat = core.apply(replace(op, shape=(prod(p.bounds.stored(op.shape)),)), key.data)
     return _reshaped(p, Part(flat, (core.product(op.shape),)), op.shape)
 
@@ -78,7 +78,7 @@ def _reverse(op: core.Reverse, p: Padder, node: Node, x: Part) -> Results:
 
 @rule.register
 def _concat(op: core.Concat, p: Padder, node: Node, *operands: Part) -> Results:
-    """Each part is written where the real part of the one before ends."""
+    """Pads a Concat by writing each operand where the real part of the one before it ends."""
     axis, stored = op.axis, p.bounds.stored(node.outputs[0].shape)
     parts = [fitted(x.data, core.replaced(stored, axis, x.data.shape[axis])) for x in operands]
     starts = list(accumulate((x.shape[axis] for x in operands[:-1]), initial=0))
@@ -111,7 +111,7 @@ def _reshape(op: core.Reshape, p: Padder, node: Node, x: Part) -> Results:
 
 
 def _reshaped(p: Padder, x: Part, shape: Shape) -> Value:
-    """One run of axes at a time, since each run that splits or merges is independent of the others."""
+    """Reshapes a padded tensor, one run of axes at a time, since each run splits or merges on its own."""
     if 0 in (stored := p.bounds.stored(shape)) or 0 in x.data.shape:
         return core.full(stored, 0, x.data.dtype)
     kept = [i for i, size in enumerate(x.shape) if p.bounds.range(size) != (1, 1)]
@@ -124,7 +124,10 @@ def _reshaped(p: Padder, x: Part, shape: Shape) -> Value:
 
 
 def _runs(p: Padder, old: list[core.Size], new: list[core.Size]) -> Iterator[tuple[Shape, Shape]]:
-    """The shortest runs of axes with equal products. The guards say that what is left at the end is equal."""
+    """Cuts both shapes into the shortest pairs of runs of axes that have equal products.
+
+    If no further cut is found, the remaining axes form the last pair, whose products the guards make equal.
+    """
     while old or new:
         products = [list(enumerate(accumulate(sizes, mul), start=1)) for sizes in (old, new)]
         ends = ((i, j) for i, a in products[0] for j, b in products[1] if p.bounds.same(a, b))
@@ -134,16 +137,20 @@ def _runs(p: Padder, old: list[core.Size], new: list[core.Size]) -> Iterator[tup
 
 
 def _regrouped(p: Padder, x: Value, axis: int, old: Shape, new: Shape) -> Value:
-    """Padding on the outermost axis of a run is at its end. Any other leaves gaps, which a gather closes."""
+    """Reshapes the run of axes that begins at `axis`, from the real sizes `old` to `new`.
+
+    Padding on the run's outermost axis lies at its end, so a plain reshape will do. Padding on any other axis
+    leaves gaps, which a gather closes.
+    """
     end, stored = axis + len(old), p.bounds.stored(new)
     spans = core.static(x.shape[axis:end])
     flat = core.reshape(x, (*x.shape[:axis], prod(spans), *x.shape[end:]))
     if any(map(p.bounds.varies, (*old[1:], *new[1:]))):
         position = core.constant(0, core.dtypes.INT64)
-        for size, span in zip(new, stored, strict=True):  # in the real tensor, flattened
+        for size, span in zip(new, stored, strict=True):  # each element's flat position in the real run
             position = core.unsqueeze(position, -1) * p.size(size) + core.iota(span)
         index, stride = position * 0, 1
-        for size, span in zip(old[:0:-1], spans[:0:-1], strict=True):  # and from there to the stored one
+        for size, span in zip(old[:0:-1], spans[:0:-1], strict=True):  # then its index in the stored run
             count = core.maximum(p.size(size), 1)
             index, position = index + core.binary("rem", position, count) * stride, position / count
             stride *= span
@@ -155,7 +162,7 @@ def _regrouped(p: Padder, x: Value, axis: int, old: Shape, new: Shape) -> Value:
 
 @rule.register
 def _composite(op: core.Composite, p: Padder, node: Node, *operands: Part) -> Results:
-    """Its body is padded in its place, where the recogniser will find it again."""
+    """Replaces a composite with its padded body, in which the recogniser will find it again."""
     return (
         p.inside(dict(zip(op.body.inputs, (x.data for x in operands), strict=True)))
         .part(op.body.outputs[0])

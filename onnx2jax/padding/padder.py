@@ -1,4 +1,4 @@
-"""The pass itself: it walks the symbolic graph, and calls each op's rule with the tools that rules share."""
+"""The padding pass: it walks the symbolic graph and calls each op's rule. `Padder` has the rules' tools."""
 
 from collections import ChainMap, Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
@@ -26,17 +26,20 @@ class Part(NamedTuple):
 
 
 class _Unbound(Undecided):
-    """A value is needed outside the loop that it belongs to."""
+    """Raised when a value is needed outside the loop that it belongs to."""
 
 
 @singledispatch
 def rule(op: Op, p: "Padder", node: Node, *operands: Part) -> Results:
-    """The stored results of `node`. They are then cropped or extended to their bounds."""
+    """Builds the stored results of `node` from its padded operands. Each core op registers its own rule.
+
+    The caller then crops or extends the results to their bounds.
+    """
     raise Undecided(f"{type(op).__name__} has no form for a size that changes")
 
 
 def fitted(x: Value, shape: Sequence[Size]) -> Value:
-    """Cropped at the end of each axis, or extended with zeros."""
+    """Brings `x` to `shape`, by cropping the end of each axis or extending it with zeros."""
     if (kept := tuple(map(core.min_size, x.shape, shape))) != x.shape:
         x = core.apply(core.Slice((0,) * x.rank, kept, (1,) * x.rank), x)
     return core.pad(x, [(0, want - have) for have, want in zip(kept, shape, strict=True)])
@@ -48,10 +51,11 @@ def fitted_axis(x: Value, axis: int, size: Size) -> Value:
 
 @dataclass(frozen=True)
 class Padder:
-    """The state of the pass in one graph or body.
+    """The state of the padding pass in one graph or body.
 
-    A padded position gets a gradient of 0, and 0 times an infinite derivative is NaN. So `for_gradients`,
-    each op that can mix positions has the padding of its operands and results zeroed, which drops those.
+    A padded position gets a gradient of 0, and 0 times an infinite derivative is NaN. So with
+    `for_gradients`, each op that can mix positions has the padding of its operands and results zeroed, which
+    drops those NaNs.
     """
 
     bounds: Bounds
@@ -62,14 +66,17 @@ class Padder:
     checks: list[Value] | None = None  # more conditions for a valid result; None in a body
 
     def inside(self, given: Mapping[Value, Value], active: Value | None = None) -> "Padder":
-        """For a body, whose values must not leak out of it."""
+        """A Padder for a body, with the stored values `given`. What it builds does not leak out."""
         if self.active is not None:
             active = self.active if active is None else active & self.active
         values, memo = self.values.new_child(dict(given)), self.memo.new_child()
         return replace(self, values=values, memo=memo, active=active, checks=None)
 
     def run(self, nodes: Iterable[Node]) -> None:
-        """Work on a size from inside a loop seems to lie outside it. That is left for the body to do."""
+        """Pads the nodes in order, and skips those that need a value from inside a loop.
+
+        A node that uses a size from inside a loop seems to lie outside the loop. It is padded with the body.
+        """
         for node in nodes:
             if node.outputs[0] not in self.values.maps[0]:
                 with suppress(_Unbound):
@@ -113,7 +120,7 @@ class Padder:
         return core.apply_many(op, *operands) if operands else node.outputs
 
     def _keeps_zeros(self, op: Op, parts: Sequence[Part], result: Part) -> bool:
-        """Whether the padding of the result is only that of operands which have zeros there."""
+        """True if the result's padding is known to be zero, as it all comes from operands' zero padding."""
 
         def varying(x: Part) -> Counter[Size]:
             return Counter(filter(self.bounds.varies, x.shape))
@@ -131,7 +138,7 @@ class Padder:
         return fitted(x, self.bounds.stored(shape))
 
     def size(self, size: Size) -> Value:
-        """As an int64 scalar."""
+        """The real value of `size` at run time, as an int64 scalar."""
         if not self.bounds.varies(size):
             return core.constant(self.bounds.range(size)[0], INT64)
         if size not in self.memo:
@@ -139,7 +146,7 @@ class Padder:
         return self.memo[size]
 
     def _symbol(self, name: str, low: float) -> Value:
-        """It is kept within its bound, so that a result that is not valid is at least computed safely."""
+        """The run-time value of a symbol, clipped to its bound so that even an invalid call runs safely."""
         if name not in self.memo:
             value, bound = self.bounds.definitions[name].value, self.bounds.of(name)
             if value is None:
@@ -148,7 +155,7 @@ class Padder:
         return self.memo[name]
 
     def mask(self, x: Part, axes: Iterable[int] | None = None) -> Value | None:
-        """True where `x` is real on these axes, or on all. None if it has no padding there."""
+        """A boolean tensor, true where `x` is real on `axes` or on all. None if those have no padding."""
         rank, stored = len(x.shape), x.data.shape
         padded = [
             i for i in (range(rank) if axes is None else axes) if not self.bounds.same(x.shape[i], stored[i])
@@ -157,7 +164,7 @@ class Padder:
         return reduce(Value.__and__, masks) if masks else None
 
     def filled(self, x: Part, axes: Iterable[int] | None, fill: Value | float = 0) -> Value:
-        """With `fill` in the padding of these axes, or of all."""
+        """The stored tensor of `x`, with `fill` in the padding of `axes`. None means all axes."""
         is_zero = not isinstance(fill, Value) and fill == 0
         if (is_zero and ("zeroed", x) in self.memo) or (mask := self.mask(x, axes)) is None:
             return x.data
@@ -167,13 +174,16 @@ class Padder:
         return y
 
     def cleaned(self, x: Part) -> Part:
-        """Zeroed, if a gradient can reach it. Narrow integers can be the codes of a quantized tensor."""
+        """`x` with zeros in its padding, if a gradient can reach it.
+
+        That includes narrow integers, which can be the codes of a quantized tensor.
+        """
         if x.data.dtype in (BOOL, INT64) or (not x.data.inputs and not x.data.node.varies):
             return x
         return Part(self.filled(x, None), x.shape)
 
     def shifted(self, x: Value, axis: int, offset: Size, length: int, fill: Value | float = 0) -> Value:
-        """`length` elements along `axis` from `offset` on, with `fill` beyond the stored ends."""
+        """Takes `length` elements along `axis` from `offset` on, with `fill` beyond the stored ends."""
         low, high = self.bounds.range(offset)
         start = self.size(offset) if low < high else None
         return window(x, axis, start, (low, high), length, fill)
@@ -182,7 +192,10 @@ class Padder:
 def window(
     x: Value, axis: int, start: Value | None, reach: tuple[int, int], length: int, fill: Value | float = 0
 ) -> Value:
-    """As `Padder.shifted`, from a start within `reach`. None stands for the only one there."""
+    """Takes `length` elements along `axis` from `start` on, with `fill` beyond the ends of `x`.
+
+    `reach` is the least and the greatest value of `start`. If the two are equal, `start` may be None.
+    """
     low, high = max(reach[0], -length), min(reach[1], int(x.shape[axis]))
     low, high = min(low, high), max(low, high)
     before = max(-low, 0)
@@ -207,7 +220,7 @@ _ON_VALUES: Mapping[str, Callable[[Value, Value], Value]] = {
 
 
 def _own_operands(node: Node) -> Sequence[Value]:
-    """Without the outer values that a body uses, which it looks up by itself."""
+    """The node's operands without the outer values that its bodies use, which a body looks up by itself."""
     match node.op:
         case core.Scan(carries=carries, scanned=scanned):
             return node.inputs[: carries + scanned]
@@ -228,7 +241,7 @@ def pad_graph(
     zero_outputs: bool = False,
     buffers: Mapping[Value, Shape] | None = None,
 ) -> Graph:
-    """The static graph. It has one more input, the real values of `symbols`, and one more output.
+    """Builds the static graph. It has one more input, the real values of `symbols`, and one more output.
 
     That output says whether the result is valid, for which those values must be within their bounds, and all
     the boolean scalars in `claims` must hold.

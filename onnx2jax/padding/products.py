@@ -8,19 +8,22 @@ from onnx2jax import core
 from onnx2jax.core import Node, Size, Undecided, Value
 from onnx2jax.padding.padder import Padder, Part, Results, fitted_axis, rule
 
-# A window's taps, stride, dilation and pads, and how many positions it takes.
+# One axis of a sliding window: its size ("taps"), stride, dilation and pads, and its number of positions.
 _Axis: TypeAlias = tuple[Size, int, int, tuple[Size, Size], Size]
 
 
 def _paired(a: Part, i: int, b: Part, j: int) -> tuple[Part, Part]:
-    """With axis `i` of `a` and axis `j` of `b`, which have one real size, stored at one size too."""
+    """Crops axis `i` of `a` and axis `j` of `b`, which have the same real size, to the same stored size."""
     stored = core.min_size(a.data.shape[i], b.data.shape[j])
     return Part(fitted_axis(a.data, i, stored), a.shape), Part(fitted_axis(b.data, j, stored), b.shape)
 
 
 @rule.register
 def _dot(op: core.Dot, p: Padder, node: Node, a: Part, b: Part) -> Results:
-    """Both sides of a sum are zeroed, since 0 times NaN is NaN. But a softmax along it is finite already."""
+    """Pads a Dot by zeroing the padding of the summed axes in both operands, since 0 times NaN is NaN.
+
+    One operand is spared if it is a softmax along the summed axis, which is finite already.
+    """
     for i, j in (*zip(*op.batch, strict=True), *zip(*op.contract, strict=True)):
         a, b = _paired(a, i, b, j)
     finite = [
@@ -34,10 +37,10 @@ def _dot(op: core.Dot, p: Padder, node: Node, a: Part, b: Part) -> Results:
 def static_pads(
     p: Padder, x: Part, first: int, axes: Sequence[_Axis], fill: float
 ) -> tuple[Value, tuple[tuple[int, int], ...]]:
-    """The operand and the pads of a sliding op, whose `axes` begin at `first`, for results at their bounds.
+    """Prepares a convolution or a pool: returns an operand and fixed pads that give results at their bounds.
 
-    The padding is filled even where no window of the real result reaches it, since Winograd's method mixes
-    neighbouring windows.
+    `axes` describes the window on each axis from `first` on. The padding is filled even where no window of
+    the real result reaches it, since Winograd's method mixes neighbouring windows.
     """
     sliding = [first + i for i, (taps, _, _, pads, _) in enumerate(axes) if taps != 1 or pads[1] != 0]
     y, result = p.filled(x, sliding, fill), []
@@ -62,7 +65,10 @@ def static_pads(
 def _with_channels(
     op: core.Conv | core.ConvTranspose, p: Padder, x: Part, kernel: Part
 ) -> tuple[Part, Value]:
-    """The input channels are summed over, as the taps are."""
+    """Matches a convolution's input to its kernel in stored channels, and zeroes padding that is summed.
+
+    That is the padding of the input channels and of the kernel's window.
+    """
     rank = len(x.shape)
     if op.groups == 1:
         x, kernel = _paired(x, rank - 1, kernel, rank - 2)
@@ -85,7 +91,7 @@ def _conv(op: core.Conv, p: Padder, node: Node, x: Part, kernel: Part) -> Result
 
 @rule.register
 def _conv_transpose(op: core.ConvTranspose, p: Padder, node: Node, x: Part, kernel: Part) -> Results:
-    """An amount to crop that depends on the size is cropped afterwards."""
+    """Pads a ConvTranspose. Where the amount to crop is symbolic, a separate step crops the result."""
     x, weights = _with_channels(op, p, x, kernel)
     stored = p.bounds.stored(node.outputs[0].shape)
     if 0 in x.data.shape or 0 in stored:
@@ -99,7 +105,7 @@ def _conv_transpose(op: core.ConvTranspose, p: Padder, node: Node, x: Part, kern
 
 @rule.register
 def _whole_axes(op: core.Fft | core.Det, p: Padder, node: Node, x: Part) -> Results:
-    """Only their batch axes can be padded."""
+    """Pads a Fourier transform or a determinant, of which only the batch axes may change in size."""
     what, own = ("a Fourier transform", 1) if isinstance(op, core.Fft) else ("a determinant", 2)
     if any(map(p.bounds.varies, x.shape[-own:])):
         raise Undecided(f"{what} of a size that changes cannot be padded")

@@ -1,6 +1,6 @@
 """Padding rules for the ops that combine or order elements.
 
-They first make the padding count for nothing.
+Each first fills the padding, or sorts it last, so that it cannot affect the real result.
 """
 
 from dataclasses import replace
@@ -19,7 +19,7 @@ def _reduce(op: core.Reduce, p: Padder, node: Node, x: Part) -> Results:
 
 @rule.register
 def _arg_reduce(op: core.ArgReduce, p: Padder, node: Node, x: Part) -> Results:
-    """The first of equals wins, and the real elements come first."""
+    """Pads an argmax or argmin by filling with the identity. A tie goes to a real element, as those lead."""
     y = p.filled(x, [op.axis], core.identity_of(op.name, x.data.dtype))
     return core.apply(op, fitted_axis(y, op.axis, core.max_size(y.shape[op.axis], 1)))
 
@@ -39,7 +39,7 @@ def _reduce_window(op: core.ReduceWindow, p: Padder, node: Node, x: Part) -> Res
 
 @rule.register
 def _softmax(op: core.Softmax, p: Padder, node: Node, x: Part) -> Results:
-    """On an empty axis the result is kept finite, so that a product need not zero it."""
+    """Pads a Softmax. Its result is finite even if the real axis is empty, so a product need not zero it."""
     size, dtype = x.shape[op.axis], x.data.dtype
     if p.bounds.range(size)[0] > 0:
         return core.apply(op, p.filled(x, [op.axis], -inf))

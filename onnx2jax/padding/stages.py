@@ -14,17 +14,18 @@ from onnx2jax.padding.bounds import TYPICAL, Bounds
 from onnx2jax.padding.symbols import Definitions, symbols_in, symbols_of
 from onnx2jax.padding.work import Work
 
-# Work at a natural bound is cheaper than a stage if it is below this much, or below this share of the whole.
+# Running at a size's natural bound is cheaper than a new stage that reads the size, if the work that depends
+# on it is below this amount, or below this share of the work that depends on the inputs' sizes alone.
 _SMALL_WORK = 2**22
 _SMALL_SHARE = 1 / 8
 
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    graph: Graph  # after its tensors, it gives the value of each symbol in `finds`
+    graph: Graph  # its outputs are its tensors, then the value of each symbol in `finds`
     claims: Sequence[Value]
-    symbols: tuple[str, ...]  # those whose values it is given
-    bucketed: tuple[str, ...]  # those whose bounds decide all its other bounds
+    symbols: tuple[str, ...]  # the symbols whose values the stage is given
+    bucketed: tuple[str, ...]  # the symbols whose bounds decide all other bounds in the stage
     finds: tuple[str, ...]
     work: Work
 
@@ -32,7 +33,7 @@ class Stage:
 def split_into_stages(
     graph: Graph, claims: Sequence[Value], definitions: Definitions, typical: Mapping[str, int]
 ) -> list[Stage]:
-    """`typical` has a value for each symbol of the inputs."""
+    """Cuts the graph into stages, in running order. `typical` has a value for each symbol of the inputs."""
     nodes = _reached([*graph.outputs, *claims], definitions, (), ())
     bucketed = _worth_reading(nodes, definitions, typical)
     levels = _Levels(graph, nodes, definitions, bucketed)
@@ -74,7 +75,10 @@ def _values_of(symbols: Iterable[str], definitions: Definitions, known: Collecti
 def _reached(
     outputs: Sequence[Value], definitions: Definitions, given: Collection[Value], known: Collection[str]
 ) -> list[Node]:
-    """As `core.ancestors`, with the nodes that compute the symbols which those use."""
+    """The nodes needed to compute `outputs` from `given`, each after its operands.
+
+    They include the nodes that compute each symbol in use, unless it is `known`.
+    """
     seen: set[Node] = set()
     pending = list(outputs)
     while pending:
@@ -86,7 +90,7 @@ def _reached(
 
 
 def _worth_reading(nodes: Sequence[Node], definitions: Definitions, typical: Mapping[str, int]) -> set[str]:
-    """The symbols to bucket: the inputs', and those to read."""
+    """The symbols that get buckets: those of the inputs, and those with no bound or a costly one."""
     mentions = {node: symbols_in(node) for node in nodes}
     given = dict(typical)
     rest = Work(node for node in nodes if mentions[node] <= given.keys()).at(Bounds(given, definitions))
@@ -120,7 +124,7 @@ def _deciding(symbols: Iterable[str], definitions: Definitions, bucketed: Collec
 
 
 class _Levels:
-    """The first stage in which each node can run: after those that find the bucketed symbols it needs."""
+    """Assigns each node to the first stage after those that compute the bucketed symbols that it needs."""
 
     def __init__(
         self, graph: Graph, nodes: Sequence[Node], definitions: Definitions, bucketed: Collection[str]
@@ -128,7 +132,7 @@ class _Levels:
         self._inputs, self._definitions, self._bucketed = graph.inputs, definitions, bucketed
         self.stage: dict[Node, int] = {}
         self._found: dict[str, int] = {}
-        self._inner: set[Node] = set()  # in a loop's body
+        self._inner: set[Node] = set()  # the nodes that lie in a loop's body
         for node in nodes:
             self._place(node)
 
@@ -146,7 +150,7 @@ class _Levels:
         return max(self.found_in(name) + (name in self._bucketed), 0)
 
     def found_in(self, name: str) -> int:
-        """The stage that computes a symbol, or -1 for an input's."""
+        """The stage that computes a symbol, or -1 if it is a size of an input."""
         if name not in self._definitions:
             return -1
         if name not in self._found:
@@ -159,12 +163,18 @@ class _Levels:
         return self._found[name]
 
     def is_known(self, name: str, level: int) -> bool:
-        """Whether the host has it before this stage. One from inside a loop or a branch stays there."""
+        """True if the host has the symbol's value before stage `level` runs.
+
+        A symbol that is defined inside a loop or a branch never reaches the host.
+        """
         is_outer = name not in self._definitions or self._definitions[name].fits is not None
         return is_outer and self.found_in(name) < level
 
     def finished_before(self, level: int) -> set[Value]:
-        """The tensors that this stage may take from earlier ones. A broadcast is cheaper to repeat."""
+        """The tensors that stage `level` may take from the graph's inputs and from earlier stages.
+
+        Broadcasts are left out, since they are cheaper to repeat.
+        """
         done = (
             node
             for node, stage in self.stage.items()

@@ -13,14 +13,14 @@ from onnx2jax.core.dtypes import Array
 
 @dataclass(eq=False)
 class Definition:
-    """A symbol is the integer scalar `value`. With no value, it is the bound of its one limit."""
+    """What a symbol stands for: the integer scalar `value`, or if that is None the bound of its one limit."""
 
     value: Value | None
     origin: str  # the ONNX node that needed it
     names: list[str]  # one value may be read several times, and `bounds=` may use any of those names
     limits: list[Size] = field(default_factory=list)  # sizes that the guards keep it from exceeding
     fits: Value | None = (
-        None  # whether it is within its bound, unless a loop or a branch around it checks that
+        None  # true if the value is within its bound; None if a loop or a branch around it checks that
     )
 
 
@@ -35,16 +35,19 @@ class GuardedGraph:
     definitions: Definitions
     guards: Mapping[Dim, Value]  # each size that must not be negative, and the claim that it is not
     choices: Sequence[Value]  # the other claims that sizes alone decide
-    claims: Sequence[Value]  # and those that data decides
+    claims: Sequence[Value]  # the claims that data decides
 
     @property
     def conditions(self) -> list[Value]:
-        """All of them, as boolean scalars."""
+        """Every condition that must hold for the graph to be right, as boolean scalars."""
         fits = [x.fits for x in self.definitions.values() if x.fits is not None]
         return [*self.guards.values(), *self.choices, *self.claims, *fits]
 
     def named_bounds(self, given: Mapping[str, int]) -> dict[str, int]:
-        """The bounds that the user has `given` its defined symbols, under any of their names."""
+        """The bounds in `given` that belong to defined symbols, by symbol.
+
+        The user may give a bound under any of a symbol's names, and the least one counts.
+        """
         return {
             name: min(given[x] for x in definition.names if x in given)
             for name, definition in self.definitions.items()
@@ -53,12 +56,12 @@ class GuardedGraph:
 
 
 def symbols_of(item: object) -> set[str]:
-    """Those in a size, a shape or a type."""
+    """The names of the symbols in a size, a shape or a type."""
     return set(_symbols(item))
 
 
 def symbols_in(node: Node) -> set[str]:
-    """Those in its types, its attributes and its bodies."""
+    """The names of the symbols in a node's operand and result types, its attributes and its bodies."""
     types = [x.type for x in (*node.inputs, *node.outputs)]
     return symbols_of((*types, *vars(node.op).values()))
 
@@ -81,7 +84,10 @@ def _symbols(item: object) -> Iterator[str]:
 
 
 class KnownSizes(dict[str, int]):
-    """The given sizes, and those that follow from them. Any other is a `guess`, or raises Undecided."""
+    """The value of each symbol: those given, and on demand those that follow from them.
+
+    Any other symbol gets its value from `guess`, or without one raises Undecided.
+    """
 
     def __init__(
         self, given: Mapping[str, int], definitions: Definitions, guess: Callable[[str], int] | None = None
@@ -108,7 +114,7 @@ class KnownSizes(dict[str, int]):
             raise Undecided(f"{size} has no value for these sizes") from error
 
     def compute(self, value: Value) -> Array:
-        """In NumPy, as an expansion on these sizes would fold it."""
+        """Computes `value` in NumPy, as an expansion on these sizes would fold it, or raises Undecided."""
         if not value.node.varies:
             nodes = core.ancestors([value], among=lambda node: node.outputs[0].data is None)
             known = {

@@ -8,14 +8,14 @@ from onnx2jax import core
 from onnx2jax.core import Node, Shape, Value
 from onnx2jax.padding.bounds import Bounds
 
-# The unit is one element that is read or written.
+# Costs, in units of one element that is read or written.
 _MULTIPLY_ADD = 1 / 16
-_ORDERED_ELEMENT = 32  # one that is sorted, scanned or scattered
+_ORDERED_ELEMENT = 32  # an element of a sort, a cumulative op or an FFT; a scatter's costs an eighth
 _WHILE_TRIPS = 32
 
 
 class Work:
-    """That of `nodes`, and of padding or cropping the tensors in `ends`."""
+    """An estimate of the work of running `nodes`, and of padding or cropping the tensors in `ends`."""
 
     def __init__(self, nodes: Iterable[Node], ends: Iterable[Value] = ()) -> None:
         self._terms: dict[Shape, float] = defaultdict(float)  # the cost of each element of such a shape
