@@ -10,14 +10,14 @@ from onnx2jax.numerics.kinds import MOVES, PRODUCTS
 
 
 def autocast(graph: Graph, dtype: DType) -> Graph:
-    """Products take operands of that type, and all else keeps its own."""
+    """Converts the float operands of products and convolutions to `dtype`. All other ops keep their types."""
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | None:
         if not isinstance(node.op, PRODUCTS) or operands[0].dtype not in STANDARD_FLOATS:
             return None
         if isinstance(node.op, core.Dot) and _may_take_positions(node.op, operands):
             return None
-        factors = 1 if isinstance(node.op, core.PackedDot) else 2  # it unpacks to the type of the first
+        factors = 1 if isinstance(node.op, core.PackedDot) else 2  # its weight unpacks to the type of x
         product = core.apply(
             node.op, *(core.convert(x, dtype) for x in operands[:factors]), *operands[factors:]
         )
@@ -27,9 +27,11 @@ def autocast(graph: Graph, dtype: DType) -> Graph:
 
 
 def _may_take_positions(op: core.Dot, operands: Sequence[Value]) -> bool:
-    """Rotary embeddings multiply positions by frequencies, and bfloat16 cannot count beyond 256.
+    """True if a product may have token positions as an operand, and so must keep its precision.
 
-    That product sums nothing, so it would gain nothing from 16 bits either.
+    Rotary embeddings multiply positions by frequencies, and bfloat16 cannot count beyond 256. The signs are
+    an operand that was converted from integers, or a product that sums nothing, which would gain nothing from
+    16 bits either.
     """
     if all(operands[0].shape[axis] == 1 for axis in op.contract[0]):
         return True
@@ -38,7 +40,7 @@ def _may_take_positions(op: core.Dot, operands: Sequence[Value]) -> bool:
 
 
 def narrow_products(graph: Graph) -> Graph:
-    """Where an operator has widened its 16-bit operands, as recurrent layers do, products take them back.
+    """Gives products 16-bit operands again where an operator has widened them, as recurrent layers do.
 
     The sums stay in float32. So does a loop's state, which is rounded only for its product with a weight.
     """
@@ -63,7 +65,7 @@ def narrow_products(graph: Graph) -> Graph:
 
 
 def _widened_from(x: Value) -> DType | None:
-    """The 16-bit type that `x` had, unless the file itself casts it."""
+    """The 16-bit type that `x` was widened from. None if there is none, or if the file's own Cast did it."""
     source = _before_conversion(x)
     if source is None or source.dtype not in HALF_FLOATS or source.op == core.Unary("rounded"):
         return None

@@ -13,7 +13,7 @@ from onnx2jax.numerics.ranges import Ranges, find_ranges
 
 
 def discharge_checks(graph: Graph) -> tuple[Graph, tuple[Node, ...]]:
-    """The graph with no Check left, and the Check nodes that could not be proved to hold.
+    """Removes every Check. Returns the new graph, and the Check nodes that could not be proved to hold.
 
     If there are any, the graph has one more output, an int32 scalar. It is 0 if all hold, and otherwise
     1 + the index of the one that failed first.
@@ -55,10 +55,10 @@ def _without_checks(graph: Graph) -> core.Rule:
 class _Walk:
     """Rebuilds a graph in the order in which it runs, and passes `state` from each check to the next."""
 
-    state: list[Value]  # the fault code so far, and with `wanted` that check's offending element
+    state: list[Value]  # the fault code so far, then the offending element of check number `wanted`, if set
     wanted: int | None = None
     checks: list[Node] = field(default_factory=list)
-    tested: ChainMap[Value, None] = field(default_factory=ChainMap)  # in this body and those around it
+    tested: ChainMap[Value, None] = field(default_factory=ChainMap)  # conditions tested here or further out
     _representatives: dict[Value, Value] = field(default_factory=dict)
     _by_expression: dict[Hashable, Sequence[Value]] = field(default_factory=dict)
 
@@ -99,7 +99,7 @@ class _Walk:
         self.state = [core.where(is_first & ~core.reduce_min(ok), len(self.checks), code), *element]
 
     def _representative(self, x: Value) -> Value:
-        """The same value for all that are computed in the same way."""
+        """The first value seen that is computed in the same way as `x`, so equal checks are tested once."""
         known = self._representatives
         for node in core.ancestors([x], known):
             first = self._by_expression.setdefault((node.op, *(known[y] for y in node.inputs)), node.outputs)
@@ -109,7 +109,7 @@ class _Walk:
     def _thread(
         self, node: Node, operands: Sequence[Value], bodies: Sequence[Ranges], extra: int
     ) -> Sequence[Value]:
-        """Rebuilds a branch or a loop, which updates the first `extra` values of the state."""
+        """Rebuilds a branch or a loop so that it also updates the first `extra` values of `state`."""
         op, before = node.op, self.state
 
         def run(body: Ranges, state: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:

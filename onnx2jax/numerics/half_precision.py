@@ -19,7 +19,11 @@ _MAX_STEPS_TO_SOFTMAX = 8
 
 
 def widen_halves(graph: Graph, round_products: bool = False) -> Graph:
-    """With `round_products`, a product's result is 16 bits wide, unless it is scores or is scaled float16."""
+    """Computes the graph's 16-bit floats in float32, and rounds them only where they must be 16 bits wide.
+
+    With `round_products`, a product's result is 16 bits wide too. The exceptions are scores that reach a
+    softmax, and a float16 result that is scaled next and so might overflow before that.
+    """
     if not any(y.dtype in HALF_FLOATS for node in graph.all_nodes() for y in (*node.inputs, *node.outputs)):
         return graph
     twins: dict[Value, Value] = {}

@@ -11,15 +11,19 @@ from onnx2jax.core import Graph, Node, Value
 from onnx2jax.core.dtypes import BFLOAT16, FLOAT32, HALF_FLOATS, DType, is_integer
 from onnx2jax.numerics.kinds import PRODUCTS, only_picks
 
-_HUGE = 1e4  # a constant from here on is a mask, or a scale that leaves the range of float16
+_HUGE = 1e4  # a constant this large is a mask, or a scale that leaves the range of float16
 _GROWING = ("exp", "expm1", "pow", "sinh", "cosh", "tan")
 _BOUNDED = ("logistic", "tanh", "erf", "erfc", "sign", "sin", "cos", "atan")
-_SENSITIVE = ("floor", "ceil", "round", "rem", "sin", "cos", "tan")  # what positions and angles go into
+_SENSITIVE = ("floor", "ceil", "round", "rem", "sin", "cos", "tan")  # ops that take positions or angles
 _WHOLE = core.Convert | core.Reshape | core.Transpose | core.Reverse | core.Concat | core.Pad
 
 
 def store_halves(graph: Graph, product_type: DType | None) -> Graph:
-    """It rounds tensors that are declared 16 bits wide, and with `product_type` also those of float32."""
+    """Rounds to 16 bits the activations that would be written to memory.
+
+    It rounds tensors that are declared 16 bits wide. With `product_type` it also rounds float32 tensors, to
+    that type.
+    """
     if not any(map(_is_half_product, graph.all_nodes())):
         return graph
 
@@ -41,14 +45,18 @@ def store_halves(graph: Graph, product_type: DType | None) -> Graph:
 
 
 def _crossing(graph: Graph) -> set[Value]:
-    """The values that other ops read after a later product, or a later loop, than the one they come from."""
+    """The values that are likely to be written to memory.
+
+    They are those that an op other than a product reads after a later product or loop than the one they come
+    from, those that a pool reads, and the 16-bit operands of an op with a body.
+    """
     depth: dict[Node, int] = {}
     found: set[Value] = set()
     for node in graph.nodes:
         operands = {x: depth.get(x.node, 0) for x in node.inputs if x.node.varies}
         is_product = isinstance(node.op, PRODUCTS)
         depth[node] = max(operands.values(), default=0) + (is_product or bool(node.op.bodies))
-        if node.op.bodies:  # one of float32 would only be widened again before the loop
+        if node.op.bodies:  # a float32 operand, if rounded, would only be widened again before the loop
             found.update(x for x in operands if x.dtype in HALF_FLOATS)
         elif not is_product:
             is_pool = isinstance(node.op, core.ReduceWindow)
@@ -57,10 +65,11 @@ def _crossing(graph: Graph) -> set[Value]:
 
 
 def _chosen(graph: Graph, product_type: DType | None) -> dict[Value, DType]:
-    """The activations to round. An activation comes from 16-bit products by elementwise steps and moves.
+    """The activations to round, each with its 16-bit type.
 
-    So masks, positions and statistics are none. One that may be far larger than a product's result is rounded
-    only if a product takes it anyway, as is any float32 one that would have to fit float16.
+    An activation comes from 16-bit products by elementwise steps and moves, so masks, positions and
+    statistics are not activations. Two kinds are rounded only if a product takes them anyway: one that may be
+    far larger than a product's result, and a float32 one that would have to fit in float16.
     """
     stored, chosen = _crossing(graph) - _sensitive(graph), {}
     activations: set[Value] = set()
@@ -99,7 +108,7 @@ def _may_grow(node: Node) -> bool:
             return bool((abs(value.astype(float)) >= _HUGE).any())
         case Node(
             core.Weight(_, type_)
-        ):  # files store masks and scales so, and their values are not known here
+        ):  # files store masks and scales as one-element weights, whose values are not known here
             return core.product(type_.shape) == 1
         case Node(core.Binary("mul"), (a, b)):
             return a is b
@@ -109,13 +118,17 @@ def _may_grow(node: Node) -> bool:
 
 
 def _inherits(node: Node, large: set[Value]) -> bool:
-    """A limit that a tensor is clipped to does not make it large."""
+    """True if the node has an operand in `large`, other than a fixed limit that it clips a tensor to."""
     is_clip = _name(node) in ("max", "min")
     return any(x in large and (x.node.varies or not is_clip) for x in node.inputs)
 
 
 def _sensitive(graph: Graph) -> set[Value]:
-    """Scores, positions and angles, which would amplify a rounding, and states that leave in float32."""
+    """The values that must not be rounded.
+
+    They are scores, positions and angles, which would amplify a rounding, and values such as states that
+    leave the graph in more than 16 bits.
+    """
     amplified: set[Value] = set()
     leaving = {y for y in graph.outputs if y.dtype not in HALF_FLOATS}
     for node in reversed(graph.nodes):
@@ -163,7 +176,10 @@ def _always_narrowed(graph: Graph, x: Value) -> DType | None:
 def _narrow_scan(
     op: core.Scan, operands: Sequence[Value], types: Sequence[DType | None], make_rule: core.RuleMaker
 ) -> list[Value]:
-    """Each step widens its own slices, and narrows those of its results that have one of `types`."""
+    """Rebuilds a Scan so that it reads and stacks 16-bit tensors where it can.
+
+    Each step widens its own input slices, and narrows each output slice whose entry in `types` is not None.
+    """
     end = op.carries + op.scanned
 
     def unwidened(x: Value) -> Value:

@@ -11,7 +11,7 @@ MOVES = (
 
 
 def only_picks(op: Op) -> bool:
-    """Whether each element of the result is one of an operand's, so that it may be rounded at any time."""
+    """True if the op only copies elements of its operands, so that rounding may come before or after it."""
     match op:
         case core.Scatter(mode="set") | core.ReduceWindow("max") | core.Unary("stop_gradient"):
             return True

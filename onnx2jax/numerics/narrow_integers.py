@@ -28,7 +28,7 @@ _NAMED = core.Unary | core.Binary | core.Reduce | core.Cumulative | core.ReduceW
 
 
 def narrow_integers(graph: Graph, *, narrow_weights: bool) -> Graph:
-    """The same inputs and outputs, with each 64-bit integer that is proved to fit computed in 32 bits.
+    """Computes in 32 bits each 64-bit integer that is proved to fit. Inputs and outputs keep their types.
 
     With `narrow_weights`, every 64-bit integer weight is read as a 32-bit weight of the same name.
     """
@@ -84,7 +84,7 @@ class _Forms:
         return core.replay(ranges.graph, inputs, lambda _: lambda node, xs: self._visit(node, xs, ranges))
 
     def _widened(self, exact: Value, like: Value) -> Value:
-        """`exact` in the type of `like`, with its forms recorded if that is wider."""
+        """Converts `exact` to the type of `like`. If that widens it, `exact` is recorded as both forms."""
         if exact.dtype == like.dtype:
             return exact
         wide = core.convert(exact, like.dtype)
@@ -120,7 +120,7 @@ class _Forms:
         return results
 
     def _index(self, x: Value, size: Size) -> Value:
-        """An index as an int32, which is out of range wherever `x` is."""
+        """Converts a 64-bit index to an int32 that is out of range wherever `x` is, if the axis allows it."""
         limits = whole_range(INT32)
         if x.dtype not in NARROW or size_range(size).high > limits.high:
             return x
@@ -130,7 +130,10 @@ class _Forms:
         return core.convert(x, INT32)
 
     def _exactly(self, node: Node, operands: Sequence[Value], ranges: Ranges) -> Sequence[Value] | None:
-        """The exact results of an op that neither wraps nor clamps, if they need no 64-bit work."""
+        """Computes an op's exact results in 32 bits, or returns None if it cannot.
+
+        It serves the ops that `_partly` cannot compute from the low bits or from clamped operands.
+        """
         op, y = node.op, node.outputs[0]
         all_fit = all(_fits(x, ranges) for x in node.inputs if x.dtype in NARROW)
         narrowed = [self.low[x] if all_fit and x in self.low else x for x in operands]
@@ -158,7 +161,10 @@ class _Forms:
         return None
 
     def _compared(self, node: Node, operands: Sequence[Value], ranges: Ranges) -> list[Value] | None:
-        """Clamping changes no comparison with a number that is strictly between the limits."""
+        """Computes a comparison of 64-bit integers from their ranges or clamped forms, or returns None.
+
+        Clamping changes no comparison with a number that is strictly between the 32-bit limits.
+        """
         (y,), limits = node.outputs, whole_range(NARROW[operands[0].dtype])
         if ranges[y].low == ranges[y].high:
             return [core.full(y.shape, ranges[y].low, BOOL)]
@@ -209,7 +215,10 @@ class _Forms:
         return core.clip(a, limits.low + up, limits.high + down) - b
 
     def _with_bodies(self, node: Node, operands: Sequence[Value], ranges: Ranges) -> Sequence[Value]:
-        """A state, a slice or a result crosses the edge of a body in 32 bits if its range fits."""
+        """Rebuilds an op that has bodies.
+
+        A state, a slice or a result enters and leaves a body in 32 bits if its range fits.
+        """
         op, bodies = node.op, ranges.bodies[node]
 
         def narrowed(values: Sequence[Value], like: Sequence[Value]) -> list[Value]:

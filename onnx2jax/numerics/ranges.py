@@ -21,13 +21,16 @@ from onnx2jax.core.intervals import (
 
 NARROW: dict[DType, DType] = {dtypes.INT64: dtypes.INT32, dtypes.UINT64: dtypes.UINT32}
 
-_ROUNDS = 3  # how long a chain of a loop's states, each computed from the one before, can be bounded
+_ROUNDS = 3  # passes over a loop's body; each can bound a state that is computed from one bounded before
 _DEPTH = 8  # how many ops may lie between a state and its next value, for its growth to be seen
 
 
 @dataclass
 class Ranges:
-    """The bounds in one use of a graph. `bodies` has those of each node's bodies, in the order of its own."""
+    """The bounds on the integers and booleans in one use of a graph.
+
+    `bodies` has the Ranges of each node's bodies, in the order of `node.op.bodies`.
+    """
 
     graph: Graph
     narrow_weights: bool
@@ -41,7 +44,7 @@ class Ranges:
         return self.values[x]
 
     def is_computed(self, x: Value) -> bool:
-        """False for an input, whose op says nothing about this use of the graph."""
+        """True unless `x` is an input of the graph, whose op says nothing about this use of the graph."""
         return x not in self._inputs
 
     def of_all(self, xs: Sequence[Value]) -> list[Interval | None]:
@@ -49,7 +52,10 @@ class Ranges:
 
 
 def find_ranges(graph: Graph, *, narrow_weights: bool = False) -> Ranges:
-    """Bounds that hold for any inputs. With `narrow_weights`, 64-bit weights are taken to fit in 32 bits."""
+    """Finds bounds on the graph's integers and booleans that hold for any inputs.
+
+    With `narrow_weights`, 64-bit weights are taken to fit in 32 bits.
+    """
 
     def declared(x: Value) -> Interval | None:
         if isinstance(x.op, core.Parameter) and is_discrete(x.dtype):
@@ -60,7 +66,10 @@ def find_ranges(graph: Graph, *, narrow_weights: bool = False) -> Ranges:
 
 
 def _analyse(graph: Graph, given: Sequence[Interval | None], narrow_weights: bool, rounds: int) -> Ranges:
-    """An input that is given as None may hold anything. Each loop is refined up to `rounds` times."""
+    """Finds the bounds in a graph from those `given` for its inputs, where None allows any value.
+
+    The bounds on each loop's state are refined up to `rounds` times.
+    """
     pairs = zip(graph.inputs, given, strict=True)
     inputs = {x: known or whole_range(x.dtype) for x, known in pairs if is_discrete(x.dtype)}
     ranges = Ranges(graph, narrow_weights, inputs)
@@ -138,9 +147,10 @@ def _state_range(op: core.While | core.Scan, body: Ranges, index: int, first: In
 
 
 def _growth(new: Value, old: Value, ranges: Ranges, depth: int) -> tuple[Interval | None, Interval | None]:
-    """Two intervals: each element of `new` is one of `old` plus the first, or else lies in the second.
+    """Bounds how a loop's state changes in one trip, from `old` to `new`. Returns two intervals.
 
-    The sum is taken without overflow, which the caller must rule out. None is the empty interval.
+    Each element of `new` is an element of `old` plus a number in the first, or else lies in the second. The
+    sum is taken without overflow, which the caller must rule out. None is the empty interval.
     """
     if new is old:
         return ZERO, None

@@ -19,7 +19,7 @@ def trace_surrogates(graph: Graph) -> Graph:
 
 
 def without_surrogates(graph: Graph) -> Graph:
-    """What a call computes when nothing differentiates it."""
+    """Removes the ops that serve only gradients, for a call that nothing differentiates."""
 
     def rule(node: Node, operands: Sequence[Value]) -> Value | Sequence[Value] | None:
         if isinstance(node.op, core.Grad):  # the model itself differentiates this body
@@ -87,7 +87,10 @@ def _may_be_codes(x: Value) -> bool:
 
 
 def _carry_as_floats(node: Node, operands: Sequence[Value]) -> Sequence[Value] | None:
-    """Codes that a loop carries or a branch returns cross its border as floats, which hold them exactly."""
+    """Rebuilds a loop or a branch so that quantized codes enter and leave it as floats, or returns None.
+
+    Floats hold the codes exactly, and can carry a gradient.
+    """
     op = node.op
     assert isinstance(op, core.Cond | core.While | core.Scan)
     own = 0 if isinstance(op, core.Cond) else len(node.outputs)
