@@ -1,4 +1,4 @@
-"""Each core op as `jax.lax`, in a file per family. Importing a family registers its rules."""
+"""Lowers each core op to `jax.lax`, in a file per family of ops. Importing a family registers its rules."""
 
 from onnx2jax.lowering import control, elementwise, indexing, layout, linear, packed, reduction, sources
 from onnx2jax.lowering.context import Context, evaluate

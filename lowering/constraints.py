@@ -1,4 +1,4 @@
-"""What a node needs of symbolic sizes, as a constraint that the user can give JAX."""
+"""Error messages for symbolic sizes that JAX refuses. Where possible they name a constraint to add."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from onnx2jax.core import Size
 from onnx2jax.lowering import symbolic
 
 _COMPARISON = re.compile(r"comparison '([^']*)' ([<>]=?) '([^']*)' is inconclusive")
-_WANTED = {"<=": "<=", ">=": ">=", "<": ">=", ">": "<="}  # JAX's strict comparisons test for a fault
+_WANTED = {"<=": "<=", ">=": ">=", "<": ">=", ">": "<="}  # a strict one tests for a fault, so it is negated
 
 
 def unproved(node: core.Node, sizes: Mapping[str, int], error: Exception) -> str:
@@ -33,7 +33,7 @@ def needs(constraint: str) -> str:
 
 
 def _settling(node: core.Node, sizes: Mapping[str, int]) -> str | None:
-    """The side of an open min or max on which two of the node's sizes are the same."""
+    """A constraint that decides a min or max so that two of the node's sizes become equal, or None."""
     dims: list[Size] = list(dict.fromkeys(n for x in (*node.inputs, *node.outputs) for n in x.shape))
     open_pairs: dict[tuple[int, int], None] = {}
 

@@ -24,7 +24,7 @@ Lowered: TypeAlias = jax.Array | Sequence[jax.Array]
 @dataclass(frozen=True)
 class Context:
     precision: str = "highest"
-    float_type: DType | None = None  # what every standard float type is computed in instead
+    float_type: DType | None = None  # if set, every standard float type is computed in this one
     sizes: Mapping[str, int] = field(default_factory=dict)  # JAX's dims, in a shape-polymorphic export
 
     def dtype(self, dtype: DType) -> DType:
@@ -43,7 +43,10 @@ class Context:
         return symbolic.evaluate(size, self.sizes) if isinstance(size, Dim) else size
 
     def length(self, size: Size) -> int:
-        """The size of an axis. A symbolic count of windows may seem negative, which JAX would refuse."""
+        """Evaluates the size of an axis, clamped at 0.
+
+        A symbolic count of windows may seem negative, which JAX would refuse.
+        """
         length: int = jax.core.max_dim(self.size(size), 0) if isinstance(size, Dim) else size
         return length
 
@@ -92,7 +95,7 @@ def _evaluate(
         arrays = {x: symbolic.respelled(array, context.shape(x.shape)) for x, array in arrays.items()}
     uses = {value: len(users) for value, users in graph.users.items()}
     traced: dict[str, Callable[..., list[jax.Array]]] = {}
-    # A symbolic size or a NaN that is being sought needs the node that it belongs to.
+    # Repeated nodes share no trace with symbolic sizes or jax_debug_nans, whose errors must name their node.
     for step in graph.nodes if context.sizes or jax.debug_nans.value else in_steps(graph):
         if isinstance(step, Repeat):
             body = step.body
@@ -109,7 +112,7 @@ def _evaluate(
                 results = _lower_node(step, context, [arrays[x] for x in step.inputs])
             made, read = step.outputs, list(step.inputs)
         arrays.update(zip(made, results, strict=True))
-        for x in read:  # with jit disabled these are real buffers
+        for x in read:  # free each array after its last use, since with jit disabled it is a real buffer
             uses[x] -= 1
             if not uses[x]:
                 del arrays[x]
@@ -117,7 +120,7 @@ def _evaluate(
 
 
 def _jitted(repeat: Repeat, context: Context) -> Callable[..., list[jax.Array]]:
-    """The repeated nodes as one function. Its ops are not named, since each call names them."""
+    """One jitted function for the repeated nodes. Its ops get no scope name, since each call adds its own."""
 
     def layer(*inputs: jax.Array) -> list[jax.Array]:
         arrays = dict(zip(repeat.body.inputs, inputs, strict=True))
@@ -131,7 +134,7 @@ def _jitted(repeat: Repeat, context: Context) -> Callable[..., list[jax.Array]]:
 
 
 def _origin(graph: core.Graph, node: core.Node) -> str:
-    """The name of the ONNX node. A constant of the file belongs to none, so it goes by its first user."""
+    """The name of the ONNX node that `node` came from. A constant of the file takes its first user's."""
     user = graph.users.get(node.outputs[0], [None])[0]
     return node.origin or (user.origin if user else "")
 
@@ -145,7 +148,7 @@ def _blamed_on(origin: str) -> Iterator[None]:
 
 
 def _lower_node(node: core.Node, context: Context, operands: Sequence[jax.Array]) -> list[jax.Array]:
-    """With x64 off, a node on 64-bit values goes into a primitive that turns it on."""
+    """Lowers one node. With x64 off, a node on 64-bit values goes into a primitive that turns it on."""
     if not jax.enable_x64.value and any(map(context.is_wide, (*node.inputs, *node.outputs))):
         return Deferred(lambda _, xs: _lower_node(node, context, xs), "cpu", x64=True)(*operands)
     if context.sizes:

@@ -73,7 +73,11 @@ def _composite(op: core.Composite, context: Context, *operands: jax.Array) -> Lo
 
 @lower.register
 def _bilinear(op: core.Bilinear, context: Context, y: jax.Array, a: jax.Array, b: jax.Array) -> Lowered:
-    """The tangent is the transpose of each gradient, so forward mode works, and reverse mode undoes it."""
+    """Returns `y`, with derivatives that come from the op's gradient graphs.
+
+    The tangent is the linear transpose of each gradient. So forward mode works, and reverse mode, which
+    transposes it again, gets the gradient graph back.
+    """
 
     @jax.custom_jvp
     def product(y: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:

@@ -30,7 +30,7 @@ class Use(NamedTuple):
 
     platform: Platform
     for_gradients: bool = False
-    is_export: bool = False  # told only to a function that `watches_exports`
+    is_export: bool = False  # set only if the Deferred has `watches_exports`
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -38,7 +38,7 @@ class Deferred:
     """A function of a `Use` and a list of arrays, whose results have the same types for every use."""
 
     function: Callable[[Use, Arrays], Arrays]
-    platform: Platform  # the likeliest
+    platform: Platform  # the platform that it will most likely be lowered for
     x64: bool = False  # whether it needs 64-bit types
     # Whether derivatives may trace it into the caller's program. JAX then keeps what the backward pass needs.
     # Otherwise that pass repeats the forward one, and XLA merges the two where they are in one program.
@@ -52,7 +52,7 @@ class Deferred:
         return list(_primitive.bind(*operands, deferred=own, jaxpr=jaxpr))
 
     def of(self, function: Callable[[Use, Arrays], Arrays]) -> "Deferred":
-        """Another function with the same needs, which derivatives do not open."""
+        """A Deferred of another function with the same settings, except that `opens` is off."""
         return replace(self, function=function, opens=False)
 
     def __repr__(self) -> str:
@@ -95,7 +95,11 @@ def _lower(
 
 
 def _with_sizes_of(bits: int, ctx: mlir.LoweringRuleContext) -> mlir.LoweringRuleContext:
-    """An export passes its symbolic sizes and its platform to each function, as the default integer type."""
+    """The lowering context with its symbolic sizes converted to integers of `bits` bits.
+
+    An export passes its symbolic sizes and its platform to each function as the default integer type, which
+    changes with x64.
+    """
     scalar = ir.RankedTensorType.get([], ir.IntegerType.get_signless(bits))
     result: mlir.LoweringRuleContext = ctx.replace(
         dim_var_values=[stablehlo.convert(scalar, size) for size in ctx.dim_var_values],
@@ -120,7 +124,7 @@ def _batch(
 
 
 def _at(arrays: Arrays, places: Sequence[int], others: Arrays) -> list[jax.Array]:
-    """`arrays` with `others` in these places."""
+    """A copy of `arrays` in which `others` replace the items at the indices `places`."""
     given = dict(zip(places, others, strict=True))
     return [given.get(i, x) for i, x in enumerate(arrays)]
 
@@ -149,7 +153,7 @@ def _jvp(
         return both(use, arrays)[1]
 
     def unless_likely(function: Callable[[Use, Arrays], Arrays], start: int) -> Deferred:
-        """On the likeliest platform it passes on its operands from `start`, and elsewhere it computes them."""
+        """Defers `function`, but on the likeliest platform just returns the operands from `start` on."""
         return deferred.of(
             lambda use, xs: xs[start:] if use.platform == deferred.platform else function(use, xs)
         )
@@ -159,7 +163,8 @@ def _jvp(
     elif not deferred.opens:
         results, moved = deferred.of(values)(*primals), deferred.of(derivatives)(*primals, *changes)
     else:
-        # The open trace serves the likeliest platform. On any other it is cut off at both ends, and is dead.
+        # The function is traced into the caller's program for the likeliest platform. On any other, that
+        # trace gets zero tangents and its results are replaced, so it is dead code.
         passed = unless_likely(lambda use, xs: list(map(jnp.zeros_like, xs)), 0)(*changes)
         results, moved = both(Use(deferred.platform), [*primals, *passed])
         results = unless_likely(values, count)(*primals, *results)

@@ -28,7 +28,7 @@ def divide(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def opaque(x: jax.Array) -> jax.Array:
-    """The same floats, behind a step that costs nothing and that XLA's patterns do not look through."""
+    """Returns `x` unchanged, behind a step that costs nothing and that XLA's patterns do not look through."""
     return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
 
 
@@ -47,7 +47,7 @@ def _as_written(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _in_float64(x: jax.Array, y: jax.Array) -> jax.Array:
-    """For a GPU, which divides only float64 exactly.
+    """Divides in float64 and rounds the quotient back, since a GPU divides only float64 exactly.
 
     A quotient of narrower floats lies so far from any tie that no error in float64 changes how it rounds.
     """
@@ -65,7 +65,7 @@ def _batched(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> tuple
     return divide(*jnp.broadcast_arrays(x, y)), 0
 
 
-_quotient.def_impl(lax.div)  # on its own, XLA sees only two whole arrays
+_quotient.def_impl(lax.div)  # outside jit, XLA sees only two whole arrays, and has nothing to rewrite
 _quotient.def_abstract_eval(lambda x, y: x)
 ad.defjvp2(_quotient, lambda dx, _, x, y: divide(dx, y), lambda dy, result, x, y: divide(-dy * result, y))
 ad.primitive_transposes[_quotient] = lambda g, x, y: (None if isinstance(g, ad.Zero) else divide(g, y), None)

@@ -44,7 +44,10 @@ def sub_peak(x: jax.Array, peak: jax.Array) -> jax.Array:
 
 @sub_peak.defjvp
 def _sub_peak_jvp(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    """Where all of a row is -inf it stays so, rather than turn NaN, so that its exponentials are 0."""
+    """Differentiates `sub_peak` by `x` alone.
+
+    A row that is all -inf stays so here, rather than turn NaN, so that its exponentials are 0.
+    """
     x, peak = primals
     return sub_peak(x, jnp.where(peak == -jnp.inf, 0, peak)), tangents[0]
 
@@ -54,9 +57,10 @@ def _shift_right(x: jax.Array, y: jax.Array) -> jax.Array:
 
 
 def _divided(name: str, x: jax.Array, y: jax.Array) -> jax.Array:
-    """A quotient or a remainder. An integer over 0 gives what XLA defines: all bits set, and `x` remains.
+    """A quotient or a remainder. An integer over 0 gives a quotient with all bits set, and `x` as remainder.
 
-    It is spelled out because XLA on JAX 0.10 kills the process when it folds such a division of constants.
+    That is what XLA defines. It is spelled out because XLA on JAX 0.10 kills the process when it folds such a
+    division of constants.
     """
     if name == "div" and x.dtype in dtypes.STANDARD_FLOATS:
         return divide(x, y)
@@ -76,10 +80,11 @@ def _extreme(pick: Callable[[jax.Array, jax.Array], jax.Array], x: jax.Array, y:
 
 
 def _pinned(x: jax.Array) -> jax.Array:
-    """Keeps the rounding of a float that was just narrowed. XLA on a GPU skips it if a widening follows.
+    """Makes XLA keep the rounding of a float that was just narrowed, which a GPU skips if a widening follows.
 
-    To reduce it to the precision that it has changes nothing, and XLA drops that step only after the last of
-    its passes that skip conversions. The step assumes a type with infinities, which most of 8 bits lack.
+    It adds a `reduce_precision` to the precision that `x` has already. That changes nothing, and XLA drops it
+    only after the last of its passes that skip conversions. It assumes a type with infinities, which most
+    8-bit floats lack, so those get a barrier instead.
     """
     if x.dtype not in dtypes.STANDARD_FLOATS:
         stored: jax.Array = lax.optimization_barrier(x)
@@ -87,7 +92,7 @@ def _pinned(x: jax.Array) -> jax.Array:
     return opaque(x)
 
 
-# All other names are those of functions in `lax`.
+# An op that is not listed here is lowered to the function of its name in `lax`.
 _FUNCTIONS: dict[str, Callable[..., jax.Array]] = {
     "abs": jnp.abs,
     "neg": lax.neg,
@@ -133,7 +138,7 @@ def _convert(op: core.Convert, context: Context, x: jax.Array) -> Lowered:
         return sub_byte.convert(x, op.dtype)
     y = types.convert(x, context.dtype(op.dtype))
     narrows = dtypes.is_float(x.dtype) and dtypes.is_float(y.dtype) and y.dtype.itemsize < x.dtype.itemsize
-    return _pinned(y) if narrows and y.dtype not in dtypes.HALF_FLOATS else y  # those have "rounded"
+    return _pinned(y) if narrows and y.dtype not in dtypes.HALF_FLOATS else y  # "rounded" pins 16 bits
 
 
 @jax.custom_jvp
@@ -150,7 +155,10 @@ def _borrow_gradient_jvp(
 
 @lower.register
 def _with_gradient(op: core.WithGradient, context: Context, y: jax.Array, surrogate: jax.Array) -> Lowered:
-    """A quantized tensor that still has a surrogate here is an output, where it has no gradient."""
+    """Returns `y` with the surrogate's gradient.
+
+    A quantized tensor that still has a surrogate here is an output, and gets no gradient.
+    """
     y = lax.stop_gradient(y)
     return (
         _borrow_gradient(*varying_like((y, surrogate), (y, surrogate))) if y.dtype == surrogate.dtype else y

@@ -38,7 +38,7 @@ def _axes(
 
 
 def _missing(dtype: dtypes.DType) -> float:
-    """What an index out of range reads."""
+    """The value that a gather reads at an index out of range: NaN, or an extreme of the type."""
     if dtype in dtypes.STANDARD_FLOATS or dtype.kind == "c":
         return np.nan
     return dtypes.finite_range(dtype)[not dtypes.is_signed(dtype)]

@@ -14,7 +14,7 @@ from onnx2jax.lowering import symbolic
 from onnx2jax.lowering.context import Context, Lowered, lower
 from onnx2jax.lowering.deferred import Deferred, Use
 
-_LARGE_MATRIX = 256  # elements; a smaller one takes no time either way
+_LARGE_MATRIX = 256  # a matrix of fewer elements gains nothing from `vector_product`
 
 
 def _channels_last(rank: int) -> lax.ConvDimensionNumbers:
@@ -27,7 +27,7 @@ def _result_type(op: core.Dot | core.Conv | core.ConvTranspose, context: Context
 
 
 def _padded(x: jax.Array, pads: Sequence[tuple[int, int]]) -> jax.Array:
-    """With zeros around its spatial axes. Negative amounts crop."""
+    """Pads the spatial axes of a channels-last tensor with zeros. Negative amounts crop."""
     if all(pair == (0, 0) for pair in pads):
         return x
     return lax.pad(x, np.zeros((), x.dtype), [(*pair, 0) for pair in ((0, 0), *pads, (0, 0))])
@@ -53,8 +53,8 @@ def _is_vector_product(op: core.Dot, a: jax.Array, b: jax.Array) -> bool:
 def vector_product(op: core.Dot, precision: str, a: jax.Array, b: jax.Array) -> jax.Array:
     """Multiplies a matrix and a vector, in the way that is fastest where it is lowered.
 
-    A CPU computes float32 in full whatever is asked, but JAX 0.12 is up to 20 times faster if asked for
-    float32 by name. A TPU refuses that name.
+    A CPU computes in full float32 at any precision setting, but JAX 0.12 is up to 20 times faster if asked
+    for the algorithm F32_F32_F32. A TPU refuses that algorithm.
     """
 
     def product(use: Use, operands: Sequence[jax.Array]) -> list[jax.Array]:

@@ -23,15 +23,18 @@ from onnx2jax.lowering.sharding import varying_like
 
 Stored: TypeAlias = dict[str, jax.Array]  # "words", and the op's parts
 
-_FEW_ROWS = 2  # the fused form unpacks for each row, so with more rows it pays to store the floats
-_MAX_SLICES = 8  # XLA stores a tensor that many more slices are taken of
+_FEW_ROWS = 2  # `_by_one_row` unpacks again for each row, so with more rows it pays to store the floats
+_MAX_SLICES = 8  # the most slices to take of one tensor; with many more, XLA stores it rather than fuse it
 _MAX_SLICED_TENSORS = 2  # more would save little, and take longer to compile
 _TILE_COLUMNS = 256
 
 
 @lower.register
 def _pack(op: Pack, context: Context, codes: jax.Array) -> Lowered:
-    """By slices, because XLA would store the operand of a reduction, at four bytes for each code."""
+    """Packs codes into words, with a bitwise or over slices.
+
+    A reduction would make XLA store its operand, at four bytes for each code.
+    """
     fields = codes.reshape(-1, WORD_BITS // op.bits, codes.shape[1])
     return reduce(lax.bitwise_or, (fields[:, place] << place * op.bits for place in range(fields.shape[1])))
 
@@ -44,7 +47,10 @@ def _packed_dot(op: PackedDot, context: Context, x: jax.Array, *stored: jax.Arra
 
 @lru_cache(maxsize=256)
 def _transformable(op: PackedDot, precision: str, dtype: DType) -> Callable[..., jax.Array]:
-    """The product, with its rules for `vmap` and for derivatives. Layers of one shape share its trace."""
+    """Builds the packed product as a function with rules for `vmap` and for derivatives.
+
+    It is cached, so that layers of one shape share its trace.
+    """
 
     def named(arrays: Sequence[jax.Array]) -> Stored:
         return dict(zip(("words", *op.parts), arrays, strict=True))
@@ -58,7 +64,7 @@ def _transformable(op: PackedDot, precision: str, dtype: DType) -> Callable[...,
 
     @fastest.def_vmap
     def _(size: int, batched: Sequence[bool], *operands: jax.Array) -> tuple[jax.Array, bool]:
-        """A batch of activations is just more rows."""
+        """The rule for `vmap`: a batch of activations is just more rows, and a batch of weights is mapped."""
         if any(batched[1:]):
             return jax.vmap(plain, [0 if each else None for each in batched])(*operands), True
         return product(*operands), True
@@ -67,7 +73,7 @@ def _transformable(op: PackedDot, precision: str, dtype: DType) -> Callable[...,
 
     @partial(product.defjvp, symbolic_zeros=True)
     def _(primals: Sequence[jax.Array], changes: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
-        """Reverse mode unpacks the weight again, rather than keep it from the forward pass."""
+        """The rule for derivatives. Reverse mode unpacks the weight again, rather than keep it unpacked."""
         moved = [i for i, change in enumerate(changes) if not isinstance(change, SymbolicZero)]
 
         def by_moved(*values: jax.Array) -> jax.Array:
@@ -87,10 +93,10 @@ def _transformable(op: PackedDot, precision: str, dtype: DType) -> Callable[...,
 
 
 def _fastest_product(op: PackedDot, precision: str, x: jax.Array, stored: Stored) -> jax.Array:
-    """Every form makes the unpacking wait for `x`.
+    """Multiplies `x` by the packed weight, in the form that suits the target and the number of rows.
 
-    XLA would otherwise move it out of a loop over steps, or to the start of the program, and so hold all
-    weights as floats at once.
+    Every form makes the unpacking wait for `x`. XLA would otherwise move it out of a loop over steps, or to
+    the start of the program, and so hold all weights as floats at once.
     """
     if op.tile_bytes is None:
         return _unpacked_product(op, precision, *lax.optimization_barrier((x, stored)))
@@ -102,7 +108,7 @@ def _fastest_product(op: PackedDot, precision: str, x: jax.Array, stored: Stored
 
 
 def _after(x: jax.Array, array: jax.Array) -> jax.Array:
-    """The integers of `array`, broadcast against `x`, on which XLA takes them to depend.
+    """Returns the integers of `array`, broadcast against `x`, in a form that XLA takes to depend on `x`.
 
     A barrier would do, but on a CPU some versions of XLA drop it before they schedule the program.
     """
@@ -111,13 +117,13 @@ def _after(x: jax.Array, array: jax.Array) -> jax.Array:
 
 
 def _after_first(x: jax.Array, stored: Stored, *names: str) -> Stored:
-    """With these arrays, if they are there, made to wait for the first element of `x`."""
+    """`stored`, in which each array of `names` that it has is made to wait for the first element of `x`."""
     first = lax.slice(x, (0,) * x.ndim, [jax.core.min_dim(n, 1) for n in x.shape]).sum()
     return stored | {name: _after(first, stored[name]) for name in names if name in stored}
 
 
 def _by_tiles(op: PackedDot, precision: str, x: jax.Array, stored: Stored, tile_bytes: int) -> jax.Array:
-    """Unpacks as many columns at a time as stay in cache."""
+    """Multiplies by the packed weight in tiles, unpacking as many columns at a time as stay in cache."""
     columns = stored["words"].shape[1]
     width = max(tile_bytes // (x.dtype.itemsize * op.rows * _TILE_COLUMNS), 1) * _TILE_COLUMNS
     if op.transposed or columns < 2 * width:
@@ -125,7 +131,7 @@ def _by_tiles(op: PackedDot, precision: str, x: jax.Array, stored: Stored, tile_
         return _unpacked_product(op, precision, x, _after_first(x, stored, "words", "groups"))
 
     def add_tile(i: jax.Array, y: jax.Array) -> jax.Array:
-        """A start is clamped, so the last tile may overlap the one before."""
+        """Writes tile `i` of the result into `y`. Starts are clamped, so the last two tiles may overlap."""
         wide = (name for name, array in stored.items() if array.shape[1:] == (columns,))
         tile = stored | {name: lax.dynamic_slice_in_dim(stored[name], i * width, width, 1) for name in wide}
         return lax.dynamic_update_slice_in_dim(y, _unpacked_product(op, precision, x, tile), i * width, -1)
@@ -136,7 +142,7 @@ def _by_tiles(op: PackedDot, precision: str, x: jax.Array, stored: Stored, tile_
 
 
 def _unpacked_product(op: PackedDot, precision: str, x: jax.Array, stored: Stored) -> jax.Array:
-    """An ordinary product, by a matrix that elementwise work makes. The result is in at least float32."""
+    """Unpacks the whole matrix by elementwise ops and multiplies by it. The result is in at least float32."""
     wide = dtypes.at_least_float32(x.dtype)
     words, parts = _in_runs(op, stored, 1, wide)
     weights = _scaled(_steps(op, words, range(WORD_BITS // op.bits), parts), parts)
@@ -146,9 +152,10 @@ def _unpacked_product(op: PackedDot, precision: str, x: jax.Array, stored: Store
 
 
 def _by_one_row(op: PackedDot, stored: Stored, x: jax.Array) -> jax.Array:
-    """Never stores the floats. One loop unpacks a run of words in each column, multiplies, and adds up.
+    """Multiplies one row by the packed weight, without ever storing the weight as floats.
 
-    That sum is spelled out over slices, because XLA would store the operand of a reduction.
+    One loop unpacks a run of words in each column, multiplies, and adds up. That sum is spelled out over
+    slices, because XLA would store the operand of a reduction.
     """
     per_word = WORD_BITS // op.bits
     pieces = [range(start, min(start + _MAX_SLICES, per_word)) for start in range(0, per_word, _MAX_SLICES)]
@@ -174,7 +181,10 @@ def _by_one_row(op: PackedDot, stored: Stored, x: jax.Array) -> jax.Array:
 
 
 def _column_sums(matrix: jax.Array) -> jax.Array:
-    """As a product by ones, which XLA fuses nothing into. Like any one row, it is fastest in two halves."""
+    """Sums each column of a matrix, as a product by a row of ones, because XLA fuses nothing into that.
+
+    Like any product of one row, it is fastest as a batch of two halves.
+    """
     parts = lax.optimization_barrier(matrix.reshape(math.gcd(len(matrix), 2), -1, matrix.shape[1]))
     ones = jnp.ones(parts.shape[:2], parts.dtype)
     sums = vector_product(Dot(((1,), (1,)), ((0,), (0,))), "highest", ones, parts)
@@ -183,7 +193,11 @@ def _column_sums(matrix: jax.Array) -> jax.Array:
 
 
 def _in_runs(op: PackedDot, stored: Stored, run: int, dtype: DType) -> tuple[jax.Array, Stored]:
-    """The words as [runs, words of a run, columns], and the parts to match [runs, its fields, columns]."""
+    """Groups the words into runs of `run` rows, and spreads the parts, such as scales, to match.
+
+    The words become [runs, words of a run, columns], and the parts broadcast to [runs, codes of a run,
+    columns].
+    """
     count, columns = stored["words"].shape
     runs = count // run
 
@@ -200,10 +214,10 @@ def _in_runs(op: PackedDot, stored: Stored, run: int, dtype: DType) -> tuple[jax
 
 
 def _steps(op: PackedDot, words: jax.Array, places: range, parts: Stored) -> jax.Array:
-    """The codes at these places of each word, less their zeros, along axis 1.
+    """Unpacks the codes at `places` of each word along axis 1, and subtracts their zero points.
 
-    Unless one is the last, which has the word's sign, the fields stay in place and a power of two scales
-    them down exactly. That product merges with the subtraction, which saves a shift.
+    Unless `places` include the last field, which has the word's sign, the fields are masked in place and a
+    power of two scales them down exactly. That product merges with the subtraction, which saves a shift.
     """
     zeros, mask = parts["zeros"], (1 << op.bits) - 1
     shifts = np.array(places, np.int32)[None, :, None] * op.bits
@@ -219,7 +233,10 @@ def _steps(op: PackedDot, words: jax.Array, places: range, parts: Stored) -> jax
 
 
 def _looked_up(levels: jax.Array, words: jax.Array, shifts: dtypes.Array) -> jax.Array:
-    """Each bit of a code picks one of a pair. Unlike a gather, that runs on whole vectors."""
+    """Looks up each code in `levels` by a tree of selects, in which each bit picks one of a pair.
+
+    Unlike a gather, that runs on whole vectors.
+    """
     options: list[jax.Array] = list(levels)
     for bit in range(len(levels).bit_length() - 1):
         is_set = jnp.bitwise_and(words, 1 << (shifts + bit)) != 0

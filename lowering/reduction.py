@@ -29,7 +29,7 @@ def _along(axis: int, function: Callable[[jax.Array], jax.Array], x: jax.Array) 
 
 
 def _keeping_nan(extremes: jax.Array, x: jax.Array, add_up: Callable[[jax.Array], jax.Array]) -> jax.Array:
-    """The maxima or minima of `x`, with NaN wherever one was taken over a NaN.
+    """Puts NaN into `extremes`, the maxima or minima of `x`, wherever one was taken over a NaN.
 
     `add_up` sums the same groups of elements. A sum of magnitudes is NaN only if one of them is.
     """
@@ -93,9 +93,10 @@ def _reduce_window(op: core.ReduceWindow, context: Context, x: jax.Array) -> Low
 
 
 def _dilated_max(op: core.ReduceWindow, pads: Sequence[tuple[int, int]], x: jax.Array) -> jax.Array:
-    """JAX cannot transpose a dilated window's maximum, so it is taken over slices, an axis at a time.
+    """The maximum of a dilated window, taken over slices, since JAX cannot transpose the window's own.
 
-    With the last axis first, the gradient goes to the first of equals, as it does without dilation.
+    It goes an axis at a time. With the last axis first, the gradient goes to the first of equal elements, as
+    it does without dilation.
     """
     x = lax.pad(x, np.array(core.identity_of("max", x.dtype), x.dtype), [(*pair, 0) for pair in pads])
     for axis in reversed(range(x.ndim)):
@@ -121,14 +122,17 @@ def _plain_softmax(x: jax.Array, axis: int) -> jax.Array:
 def _plain_softmax_jvp(
     axis: int, primals: Sequence[jax.Array], tangents: Sequence[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    """A fully masked row is NaN, which exported attention replaces with zeros. Its derivative is 0."""
+    """The derivative of a softmax, which is 0 for a fully masked row.
+
+    Such a row is NaN, which exported attention replaces with zeros.
+    """
     y, change = _plain_softmax(primals[0], axis), tangents[0]
     shares = jnp.where(jnp.isnan(y), 0, y)
     return y, shares * (change - jnp.sum(shares * change, axis, keepdims=True))
 
 
 def _log_softmax(x: jax.Array, axis: int) -> jax.Array:
-    """The largest term, 1, is kept out of the sum, so that it cannot round the small ones away."""
+    """A log-softmax that keeps the largest term, 1, out of the sum, where it would round small ones away."""
     shifted = _below_peak(x, axis)
     peak = jax.nn.one_hot(jnp.argmax(x, axis), x.shape[axis], dtype=x.dtype, axis=axis)
     return shifted - jnp.log1p(jnp.sum(jnp.exp(shifted) - peak, axis, keepdims=True))
@@ -148,7 +152,7 @@ def _sort(op: core.Sort, context: Context, *xs: jax.Array) -> Lowered:
 
 @lower.register
 def _top_k(op: core.TopK, context: Context, x: jax.Array) -> Lowered:
-    # `lax.top_k` ranks -0 below 0 and a negative NaN below all, so it gets neither.
+    # `lax.top_k` ranks -0 below 0 and a negative NaN below all, so both are made positive first.
     ranked = jnp.where(x == 0, 0, jnp.where(x != x, np.nan, x)) if dtypes.is_float(x.dtype) else x
     _, indices = lax.top_k(lax.stop_gradient(ranked), context.length(op.k))
     values = jnp.take_along_axis(x, indices, -1, mode="promise_in_bounds")

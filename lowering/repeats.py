@@ -12,7 +12,7 @@ _MIN_NODES = 8  # a call of a jitted function takes as long to trace as a few op
 
 @dataclass(frozen=True)
 class Repeat:
-    """What one ONNX node became. Others in the graph have a `body` with the same digest."""
+    """The core nodes of one ONNX node, when another ONNX node has a `body` with the same digest."""
 
     body: Graph
     origin: str

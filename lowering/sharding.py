@@ -11,14 +11,14 @@ _Result = TypeVar("_Result")
 
 
 def on_explicit_axes(arrays: Iterable[object]) -> list[jax.Array]:
-    """The arrays that are on Explicit mesh axes. Under `vmap` their types may not show that they are split."""
+    """The arrays that are on Explicit mesh axes. Under `vmap` their types may hide that they are split."""
     return [x for x in arrays if isinstance(x, jax.Array) and jax.typeof(x).sharding.mesh.explicit_axes]
 
 
 def by_rows(function: Callable[..., _Result], *arguments: object) -> _Result:
     """Calls a function whose results all have the rows of its second argument on their first axis.
 
-    On Explicit mesh axes XLA lays out its inside, and the results are split as those rows are.
+    On Explicit mesh axes XLA chooses the shardings inside it, and the results are split as those rows are.
     """
     if not (placed := on_explicit_axes(jax.tree.leaves(arguments))):
         return function(*arguments)
@@ -50,7 +50,10 @@ def sharding_like(
 
 
 def varying_like(arrays: Iterable[jax.Array], sources: Iterable[jax.Array]) -> list[jax.Array]:
-    """Types a loop's state or a branch's results to vary as their sources do, as `shard_map` requires."""
+    """Marks `arrays` as varying over every mesh axis that one of `sources` varies over.
+
+    `shard_map` requires such matching types, for example of a loop's state and of a branch's results.
+    """
     axes = frozenset().union(*map(_varying_axes, sources))
     return [
         lax.pcast(x, tuple(sorted(missing)), to="varying") if (missing := axes - _varying_axes(x)) else x

@@ -1,4 +1,4 @@
-"""Types of fewer than eight bits. Each value is held, unchanged, in a one-byte type.
+"""Types of fewer than eight bits. Each value is held, unchanged, in a one-byte type called its carrier.
 
 XLA has such types, but on some versions it aborts the process on a float6 constant or on moving
 2-bit integers, and JAX cannot always make a float6 array at all.
@@ -29,7 +29,7 @@ CARRIERS: dict[DType, DType] = {
 
 
 def convert(x: jax.Array, dtype: DType) -> jax.Array:
-    """core.Convert to one of these types, giving its carrier."""
+    """Converts `x` to the sub-byte type `dtype`, as `core.Convert` does. The result is in its carrier."""
     if dtypes.is_float(dtype):
         return _round(x.astype(dtypes.at_least_float32(x.dtype)), dtype).astype(_FLOAT8)
     if dtypes.is_float(x.dtype):
@@ -39,7 +39,7 @@ def convert(x: jax.Array, dtype: DType) -> jax.Array:
 
 
 def _round(x: jax.Array, dtype: DType) -> jax.Array:
-    """These types have no infinity or NaN: the first saturates and the second becomes 0."""
+    """Rounds to a sub-byte float type. Those have no infinity or NaN: infinities saturate, NaN becomes -0."""
     info = ml_dtypes.finfo(dtype)
     least, x = float(info.smallest_subnormal), jnp.clip(x, *dtypes.finite_range(dtype))
     normal = lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, info.nmant)
@@ -48,14 +48,17 @@ def _round(x: jax.Array, dtype: DType) -> jax.Array:
 
 
 def bitcast(x: jax.Array, dtype: DType) -> jax.Array:
-    """core.Bitcast between the types of four bits, or of two."""
+    """Reinterprets the bits of `x` as `dtype`, where both types have four bits or both have two."""
     if x.dtype == _FLOAT8:
         x = jnp.argmax(x.view(UINT8)[..., None] == _FLOAT4_LEVELS.view(UINT8), -1)
     return jnp.asarray(_FLOAT4_LEVELS)[x & 15] if dtype == _FLOAT4 else convert(x, dtype)
 
 
 def exposed(x: jax.Array | dtypes.Array, dtype: DType) -> jax.Array | dtypes.Array:
-    """An output in its declared type. Float6 is a NumPy array, or under a trace stays in its carrier."""
+    """Converts an output from its carrier to its declared type.
+
+    Float6 becomes a NumPy array, or under a trace stays in its carrier.
+    """
     if dtypes.bit_width(dtype) != 6:
         return x.astype(dtype)
     return x if isinstance(x, jax.core.Tracer) else np.asarray(x).astype(dtype)

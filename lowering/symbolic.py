@@ -44,7 +44,7 @@ def bounds(size: int) -> tuple[float, float]:
 
 
 def combine(kind: str, a: int, b: int) -> int:
-    """A `Dim`'s min, max or broadcast."""
+    """The "min", "max" or "broadcast" of two sizes that may be JAX's symbolic dims."""
     if kind != "broadcast":
         result: int = jax.core.min_dim(a, b) if kind == "min" else jax.core.max_dim(a, b)
         return result
@@ -54,13 +54,19 @@ def combine(kind: str, a: int, b: int) -> int:
 
 
 def evaluate(size: Size, sizes: Mapping[str, int], combine: Callable[[str, int, int], int] = combine) -> int:
-    """Unlike `Dim.evaluate`, it can take the min or max of dims that do not compare."""
+    """Computes `size` from the JAX dims in `sizes`.
+
+    Unlike `Dim.evaluate`, it can take the min or max of dims that JAX cannot compare.
+    """
     functions = {kind: partial(combine, kind) for kind in ("min", "max", "broadcast")}
     return interpret(size, int, lambda name, _: sizes[name], {"//": floordiv, **functions})
 
 
 def respelled(x: jax.Array, shape: Sequence[int]) -> jax.Array:
-    """`x` with another spelling of its shape. The reshape is gone once the sizes are numbers."""
+    """Reshapes `x` to `shape`, which is its own shape written with other symbolic expressions.
+
+    The reshape is gone once the sizes are numbers.
+    """
     return x if x.shape == tuple(shape) else lax.reshape(x, shape)
 
 
@@ -78,7 +84,10 @@ def aligned(operands: Sequence[jax.Array], results: Iterable[Sequence[int]]) -> 
 
 
 def at_least_one(x: jax.Array, axes: Iterable[int], fill: float = 0) -> jax.Array:
-    """JAX refuses some ops on an axis that might be empty, as `h // 2` might. This gives it an element."""
+    """Pads each symbolic axis among `axes` with `fill`, so that it has at least one element.
+
+    JAX refuses some ops on an axis that might be empty, as one of size `h // 2` might.
+    """
     shape = list(x.shape)
     for axis in axes:
         shape[axis] = jax.core.max_dim(shape[axis], 1) if is_symbolic(shape[axis]) else shape[axis]

@@ -1,4 +1,4 @@
-"""How ONNX's element types are held: as the file says inside a model, and as JAX's setting says at its edge."""
+"""How element types are held: inside a model as the file says, and for the caller as JAX's x64 allows."""
 
 import jax
 import jax.numpy as jnp
@@ -31,7 +31,7 @@ def misfit(array: Array, dtype: DType) -> int | None:
 
 
 def narrowed(array: Array, dtype: DType) -> Array:
-    """Converts a constant. The largest double, which exporters write for "no limit", stays finite."""
+    """Converts a constant to `dtype`. The largest double, an exporter's "no limit", stays finite."""
     if array.dtype == dtypes.FLOAT64 and dtype.itemsize < 8:
         is_limit = np.abs(array) == np.finfo(array.dtype).max
         array = np.where(is_limit, np.clip(array, *dtypes.finite_range(dtype)), array)
