@@ -58,7 +58,7 @@ class Comparison:
 
     @property
     def error(self) -> float:
-        """The largest difference between the losses, over how far PyTorch's moves."""
+        """The largest difference between the two sides' losses, divided by the range of PyTorch's."""
         return float(np.abs(np.subtract(self.ours, self.theirs)).max() / np.ptp(self.theirs))
 
     @property
@@ -93,7 +93,10 @@ def _exported(network: Network, feeds: Feeds, exporter: str, *, folds: bool = Tr
 
 
 def _misjudged(file: bytes, other: bytes) -> list[str]:
-    """The params that are equal in the two files, and the other float tensors that are not."""
+    """The float tensors that `load` misjudges, given two files of one network with different weights.
+
+    Those are the params that are equal in the two files, and the other float tensors that are not.
+    """
     first, second = (onnx2jax.load(x, trainable=lambda name: True).params for x in (file, other))
     differing = {name for name in first if not np.array_equal(first[name], second[name])}
     return sorted(differing ^ onnx2jax.load(file).params.keys())

@@ -15,14 +15,17 @@ from benchmarks.zoo.torch_export import Network
 
 @dataclass(frozen=True)
 class Tiny:
-    """`forward(net, *inputs)` returns logits, with the classes on the last axis."""
+    """A tiny network with its inputs. `forward(net, *inputs)` returns logits, with the classes last."""
 
     create: Callable[[], nn.Module]
     feeds: Feeds
     forward: Callable[..., Tensor] = lambda net, *inputs: net(*inputs)
 
     def network(self, seed: int | None) -> Network:
-        """Noise from `seed` stands in for training. Without it, many parameters are all 0 or all 1."""
+        """Builds the network, with noise from `seed` in place of training.
+
+        Without that noise, many parameters are all 0 or all 1.
+        """
         torch.manual_seed(0)
         net = self.create()
         if seed is not None:
@@ -62,7 +65,7 @@ class GraphNetwork(nn.Module):
 
 
 class ConvNetwork(nn.Module):
-    """It normalises its image, and has PReLU, GroupNorm, a blur, a gate of one channel and GeM pooling."""
+    """A CNN that normalises its image, with PReLU, GroupNorm, a blur, a one-channel gate and GeM pooling."""
 
     def __init__(self) -> None:
         super().__init__()
