@@ -19,7 +19,7 @@ from onnx2jax.expand.walk import Expansion
 from onnx2jax.padding import TYPICAL, Bounds, Definition, KnownSizes, symbols_of
 from onnx2jax.reader import OnnxGraph, OnnxNode
 
-_LONG = 400  # characters
+_LONG = 400  # a size whose text has more characters gets a symbol of its own
 _SPECIAL_SIZES = (1, 0)  # those that a model is likely to treat apart from the rest
 _K = TypeVar("_K")
 _V = TypeVar("_V")

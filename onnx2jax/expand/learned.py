@@ -46,7 +46,10 @@ class _Tensor:
 
 
 class Judge:
-    """Judges by the whole file, so the answers do not depend on the outputs or names that `load` is given."""
+    """Decides which float weights were learned.
+
+    It looks at the whole file, so the answers do not depend on the outputs or names that `load` is given.
+    """
 
     def __init__(self, model: OnnxModel, arrays: Mapping[str, Array], custom: Operators) -> None:
         self._arrays, self._notes, self._uses = arrays, Notes(model), Uses(model, arrays, custom)
@@ -55,7 +58,7 @@ class Judge:
             self._tensors.setdefault(key, []).append(tensor)
 
     def why_not_learned(self, key: str) -> str | None:
-        """What the weight is instead, or None if it was learned."""
+        """The reason why a weight does not count as learned, such as "an epsilon", or None if it does."""
         x = self._tensor(key)
         with np.errstate(all="ignore"):
             if reason := self._why_untrainable(x):
@@ -89,7 +92,7 @@ class Judge:
         return None
 
     def _is_parameter(self, name: str) -> bool | None:
-        """Whether PyTorch notes that it is a parameter, or was folded from one. None if there is no note."""
+        """Whether PyTorch's notes call the tensor a parameter, or folded from one. None without a note."""
         notes = self._notes
         if self._lists_parameters and (name in notes.state or notes.sources.get(name)):
             return notes.parameter_behind(name) is not None
@@ -100,7 +103,7 @@ class Judge:
         return any(x.is_parameter for x in self._notes.state.values())
 
     def _is_constant_node(self, x: _Tensor) -> bool:
-        """Whether PyTorch wrote it as a Constant node, which another tool may have made an initializer."""
+        """Whether PyTorch wrote `x` as a Constant node, which another tool may have made an initializer."""
         notes, name = self._notes, x.name
         return name.says_constant_node or (
             name.is_made_up and notes.is_from_pytorch and x.key in notes.constant_nodes
@@ -108,7 +111,10 @@ class Judge:
 
     @cached_property
     def _keeps_parameters_apart(self) -> bool:
-        """False for a frozen TorchScript module, whose weights are Constant nodes too."""
+        """Whether the file stores its parameters in another way than as Constant nodes.
+
+        That is false for a frozen TorchScript module, whose weights are Constant nodes too.
+        """
         tensors = map(self._tensor, self._tensors)
         return any(not self._is_constant_node(x) and any(map(self._uses.is_product, x.uses)) for x in tensors)
 
@@ -135,7 +141,7 @@ class Judge:
         return self._why_not_number(x) if values.size == 1 else self._why_not_array(x)
 
     def _is_frequencies(self, x: _Tensor) -> bool:
-        """Whether it holds rotary frequencies, which may be too few to tell by their values alone."""
+        """Whether `x` holds rotary frequencies, which may be too few to tell by their values alone."""
         if x.values.size < 2 or x.values.flat[0] != 1 or x.name.says_learned:
             return False
         flat = x.values.ravel().astype(np.float64)
@@ -167,7 +173,7 @@ class Judge:
         return None
 
     def _may_be_untrained(self, x: _Tensor) -> bool:
-        """Whether it comes from a module's state, so that round values may be those it was initialised to."""
+        """Whether `x` comes from a module's state, so that round values may be its initial ones."""
         # The TorchScript exporter writes numbers as nodes, and folded parameters as initializers.
         is_folded = x.stored_as.startswith("onnx::") and x.values.ndim > 0 and not self._is_constant_node(x)
         return x.name.is_attribute or (is_folded and self._notes.is_from_pytorch)

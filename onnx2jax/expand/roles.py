@@ -71,12 +71,18 @@ def weight_roles(
 
 
 def _is_zero_point(array: Array) -> bool:
-    """Whether it holds a symmetric quantization's zeros. As a constant, they spare a product a correction."""
+    """Whether `array` holds the zero points of a symmetric quantization, which are all 0.
+
+    As a constant, they spare a product a correction.
+    """
     return array.ndim == 1 and array.dtype in (dtypes.INT8, dtypes.UINT8) and not array.any()
 
 
 def _needs_64_bits(array: Array) -> bool:
-    """Such a tensor cannot be a leaf: with x64 off, `jax.jit` would wrap its values around unseen."""
+    """Whether an integer tensor has values that do not fit in 32 bits.
+
+    Such a tensor cannot be a leaf: with x64 off, `jax.jit` would wrap its values around unseen.
+    """
     if array.dtype not in (dtypes.INT64, dtypes.UINT64):
         return False
     low, high = dtypes.finite_range(dtypes.INT32 if array.dtype == dtypes.INT64 else dtypes.UINT32)

@@ -163,7 +163,7 @@ def _is_sinusoidal(x: Array) -> bool:
 
 
 def _readings(table: Array) -> Iterator[list[Array]]:
-    """The ways in which the rows of a table may be positions."""
+    """Yields each way to read a table's rows as positions, as the parts that would then hold sinusoids."""
     yield [table]
     if len(table) % 2 == 0:
         yield list(np.split(table, 2))  # the real and imaginary parts of a DFT

@@ -41,15 +41,15 @@ class Uses:
 
     def of(self, tensors: Sequence[str]) -> list[Use]:
         uses = (use for tensor in tensors for use in self._flow.uses(tensor, also_through=_MOVES))
-        return [use for use in uses if use.node.op_type != "CastLike"]  # which takes only its type
+        return [use for use in uses if use.node.op_type != "CastLike"]  # CastLike reads only the type
 
     def is_product(self, use: Use) -> bool:
-        """Whether it is a weight or a bias of a matrix product or a convolution."""
+        """Whether the tensor is used as a weight or a bias of a matrix product or a convolution."""
         node, position = use
         return node.op_type in ("MatMul", "Gemm", "Einsum") or position in PRODUCTS.get(node.op_type, ())
 
     def is_layer(self, use: Use, x: Array) -> bool:
-        """Whether it is where a layer has a weight or a bias."""
+        """Whether the tensor `x` is used where a layer has a weight or a bias."""
         node, position = use
         if use in self._biased:
             shape = self._biased[use].shape
@@ -60,7 +60,10 @@ class Uses:
         return self.is_product(use) or position in (parts or ())
 
     def is_spelled_group_norm(self, use: Use) -> bool:
-        """Whether it is in the InstanceNormalization by ones and zeros that stands for a GroupNorm."""
+        """Whether the use is in an InstanceNormalization of a reshape, which is how GroupNorm is spelled.
+
+        Its scale and bias are then constant ones and zeros.
+        """
         node = use.node
         return node.op_type == "InstanceNormalization" and self._made_by(node.inputs[0]) == "Reshape"
 
@@ -70,7 +73,7 @@ class Uses:
         )
 
     def is_setting(self, use: Use) -> bool:
-        """Whether it is a bound, a threshold, a fill value or a first state."""
+        """Whether the tensor is used as a bound, a threshold, a fill value or a first state."""
         return self.is_comparison(use) or use.position in _SETTINGS.get(use.node.op_type, ())
 
     def is_rotary_table(self, use: Use) -> bool:
@@ -93,35 +96,35 @@ class Uses:
         )
 
     def is_under_root(self, use: Use) -> bool:
-        """Whether its root or logarithm is taken, as that of a stored variance is."""
+        """Whether the tensor's root or logarithm is taken, as that of a stored variance is."""
         is_shifted = use.node.op_type == "Add" and all(map(self._is_stored, use.node.inputs))
         return any(
             x.node.op_type in ("Log", "Sqrt") for x in (self._after(use.node) if is_shifted else [use])
         )
 
     def shifts_scores(self, use: Use) -> bool:
-        """Whether it is added to scores on their way into a softmax."""
+        """Whether the tensor is added to scores on their way into a softmax."""
         is_added = use.node.op_type == "Add" and self._reaches(use, ("Add", "Where"), ("Softmax",))
         return is_added or self._parameter(use) in ("attn_mask", "attention_bias")
 
     def scales_scores(self, use: Use) -> bool:
-        """Whether it scales the scores, the queries or the keys of an attention."""
+        """Whether the tensor scales the scores, the queries or the keys of an attention."""
         through = ("Add", "Div", "Einsum", "MatMul", "Mul", "Where")
         return use.node.op_type in ("Div", "Mul") and self._reaches(use, through, ("Softmax",))
 
     def scales_integers(self, use: Use) -> bool:
-        """Whether it multiplies the scale that DynamicQuantizeLinear finds, as the scale of a weight does."""
+        """Whether the tensor multiplies the scale that DynamicQuantizeLinear finds, as a weight's does."""
         makers = ((x, self._makers.get(x)) for x in use.node.inputs if use.node.op_type == "Mul")
         return any(
             node and node.op_type == "DynamicQuantizeLinear" and x in node.outputs[1:2] for x, node in makers
         )
 
     def is_angle(self, use: Use) -> bool:
-        """Whether it, or its product with positions, goes into a sine or a cosine."""
+        """Whether the tensor, or its product with positions, goes into a sine or a cosine."""
         return self._reaches(use, ("Concat", "Einsum", "MatMul", "Mul"), ("Cos", "Sin"))
 
     def normalises_input(self, use: Use) -> bool:
-        """Whether it is subtracted from an input of the model, or divides one, before any layer."""
+        """Whether the tensor is subtracted from an input of the model, or divides one, before any layer."""
         if use.node.op_type not in ("Div", "Sub") or use.position != 1:
             return False
         tensor = use.node.inputs[0]

@@ -45,7 +45,7 @@ class WeightName:
     def of(name: str, *, is_from_pytorch: bool) -> "WeightName":
         name = tidied(name)
         is_filled, is_number = bool(_FILLED.fullmatch(name)), bool(_NUMBER.search(name))
-        is_variable = "/ReadVariableOp" in name  # TensorFlow reads only its variables so
+        is_variable = "/ReadVariableOp" in name  # only TensorFlow's variables get this name
         is_made_up = is_generated(name) or bool(_NUMBERED.fullmatch(name)) or is_filled or is_number
         words = () if is_made_up else _last_words(name)
         says_learned = is_variable or not _LEARNED.isdisjoint(words)
@@ -63,6 +63,6 @@ class WeightName:
 
 
 def _last_words(name: str) -> tuple[str, ...]:
-    """The words of the last part that has any: ("running", "mean") for "layer.0.running_mean"."""
+    """The words in the last part of a name that has any: ("running", "mean") for "layer.0.running_mean"."""
     parts = (re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", part) for part in reversed(re.split(r"[./]", name)))
     return tuple(word.lower() for word in next(filter(None, parts), ()))
