@@ -62,9 +62,10 @@ def attend_linearly(
     latest: int = 1,
     keep_states: bool = False,
 ) -> list[Value]:
-    """Linear attention: its packed output, its `latest` states from the last back, and all if asked.
+    """Runs linear attention, and returns its packed output and its `latest` states, the last one first.
 
-    The scaled `q`, `k` and `v` are [batch, time, heads, size]. `q` may have a multiple of the others' heads.
+    With `keep_states` it also returns the state after every token. The scaled `q`, `k` and `v` are [batch,
+    time, heads, size]. `q` may have a multiple of the others' heads.
     """
     (batch, length, heads, value_size), key_size = v.shape, q.shape[3]
     group = divide_evenly("query heads", q.shape[2], heads)
