@@ -1,4 +1,4 @@
-"""If."""
+"""The If operator."""
 
 from collections.abc import Iterator, Sequence
 from copy import copy
@@ -17,7 +17,7 @@ from onnx2jax.ops.registry import Static, Subgraph, operator
 
 @operator("If")
 def if_(condition: Static, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
-    """A compiled branch if both sides give the same types. Otherwise the condition is read."""
+    """Compiles a branch if both sides give the same types. Otherwise it reads the condition."""
     condition = truth(condition)
     if condition.data is None:
         start = next_serial()
@@ -46,7 +46,10 @@ def if_(condition: Static, *, then_branch: Subgraph, else_branch: Subgraph) -> S
 
 
 def _speculate(branch: Subgraph, start: int, claims: list[Value]) -> list[Item] | Exception:
-    """The error if the branch is invalid for these shapes, or must read a value of its own."""
+    """Expands a branch before it is known to be taken, and returns its results.
+
+    It returns the error instead if the branch is invalid for these shapes, or must read a value of its own.
+    """
     scope = core.current_scope()
     outermost = start if scope.branch_start is None else scope.branch_start
     try:
@@ -59,7 +62,7 @@ def _speculate(branch: Subgraph, start: int, claims: list[Value]) -> list[Item] 
 
 
 def _assume_taken(condition: Value, first: list[Value], second: list[Value], *, start: int) -> bool:
-    """Whether the claims of the branch that is taken hold."""
+    """Assumes the claims of the branch that is taken, and returns whether they hold."""
     return core.assume(*core.join_branches(condition, [all_hold(first)], [all_hold(second)], start))
 
 
@@ -69,7 +72,7 @@ def _form(item: Item | None, *, sized: bool = True) -> object:
 
 
 def _tensors(first: list[Item], second: list[Item], *, sized: bool) -> tuple[list[Value], list[Value]] | None:
-    """Those of both sides, if they pair up."""
+    """The tensors in the results of both sides, or None if they do not pair up."""
     forms = [[_form(item, sized=sized) for item in side] for side in (first, second)]
     if forms[0] != forms[1] or any(isinstance(x, core.Tail) for x in first):
         return None
@@ -102,7 +105,10 @@ def _join_padded(
     start: int,
     guide: core.Guide,
 ) -> list[Item] | None:
-    """On bounded sizes only the ranks must agree. Each side pads its results, and returns their sizes too."""
+    """Joins both sides into a compiled branch on bounded sizes, or returns None if they do not pair up.
+
+    Only the ranks must agree. Each side pads its results, and returns their sizes too.
+    """
     first, second = sides
     if isinstance(first, Exception) or isinstance(second, Exception):
         return None
@@ -130,7 +136,7 @@ def _join_padded(
 
 
 def _choose(condition: Value, sides: Sequence[list[Item] | Exception], guide: core.Guide) -> bool:
-    """The one side that a graph on bounded sizes will serve. A guard says that it is the one taken."""
+    """Picks the one side that a graph on bounded sizes will serve, with a guard that it is the one taken."""
     if (answer := guide.choose(condition)) is not None:
         return answer
     for side in sides:

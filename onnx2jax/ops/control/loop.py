@@ -38,7 +38,7 @@ class _Loop:
     wanted: Sequence[int]  # the positions, among the node's outputs, of the scan outputs that are used
 
     def step(self, index: Value, state: Sequence[Item]) -> tuple[Value, list[Item], list[Value]]:
-        """Whether to go on, the next state, and this iteration's slices of the scan outputs."""
+        """Expands one trip. Returns whether to go on, the next state, and its slices of the scan outputs."""
         go = core.constant(True)
         # Some exporters declare these two as vectors of one element, and ONNX Runtime obliges.
         ranks = zip((index, go), self.body.input_ranks, strict=False)
@@ -193,7 +193,7 @@ def _counted(loop: _Loop, body: _Traced) -> tuple[_Loop, _Traced]:
 
 
 def _while(loop: _Loop, body: _Traced, *, counts: bool = False) -> tuple[Value, ...]:
-    """The number of trips if it `counts` them, then the final state.
+    """Builds a while loop, and returns the number of trips if it `counts` them, then the final state.
 
     A counter that nothing reads stays at 0, since one without a limit would need 64 bits.
     """
@@ -208,7 +208,7 @@ def _while(loop: _Loop, body: _Traced, *, counts: bool = False) -> tuple[Value, 
 
 
 def _all_trips_hold(loop: _Loop, body: _Traced, claim: Value) -> Value:
-    """Rehearses the loop up to the first trip on which `claim` fails."""
+    """Whether `claim` holds on every trip. It rehearses the loop up to the first trip on which it fails."""
     body = body.only(claim)
     checking = replace(
         body,
@@ -221,7 +221,7 @@ def _all_trips_hold(loop: _Loop, body: _Traced, claim: Value) -> Value:
 
 
 def _iterate(loop: _Loop, body: _Traced) -> tuple[Sequence[Value], Sequence[Value]]:
-    """The final state and the scan outputs."""
+    """Builds the loop as a scan, a masked scan or a while loop. Returns the final state and scan outputs."""
     state = [loop.begin, core.constant(0, dtypes.INT64), *body.initial]
     step = [body.go, body.index + 1, *body.updated, *body.slices]
     count, bound = len(state), loop.bound
@@ -253,7 +253,8 @@ def _iterate(loop: _Loop, body: _Traced) -> tuple[Sequence[Value], Sequence[Valu
 def _unrolled(loop: _Loop) -> list[Item]:
     """Expands the body once for each trip.
 
-    That makes one long program if nothing is read. Otherwise each trip is a stage, and like trips share one.
+    That makes one long program if nothing is read. Otherwise each trip is a stage, and equal trips
+    share one.
     """
     scope = core.current_scope()
     resolver = scope.resolver
@@ -289,7 +290,7 @@ def _no_rows(loop: _Loop) -> list[Value]:
 
 
 def _placeholders(loop: _Loop) -> list[Item]:
-    """At load: values of the right types, with a new symbol for each size that the body changes."""
+    """Stand-ins for the loop's results at load, with a new symbol for each size that the body changes."""
     try:
         types = [x.type for x in tensors(loop.state)]
         settled = [list(type_.shape) for type_ in types]

@@ -8,7 +8,7 @@ from onnx2jax.ops.registry import operator
 
 @operator("Optional", since=15)
 def optional(item: Value | TensorList | None = None, *, type: DType | None = None) -> Maybe:
-    """The reader reduces the attribute `type` to its element type."""
+    """The attribute `type` arrives as just its element type, to which the reader has reduced it."""
     return Maybe(item, item.dtype if item is not None else FLOAT32 if type is None else type)
 
 

@@ -1,4 +1,4 @@
-"""Scan: compiled as one, unless its body must read values."""
+"""The Scan operator. It becomes a compiled scan, unless its body must read values."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,10 @@ from onnx2jax.ops.registry import Subgraph, operator
 def compiled_scan(
     body: core.Body, state: Sequence[Value], numbers: Value, xs: Sequence[Value]
 ) -> Sequence[Value] | None:
-    """Along axis 0, where `body` takes the iteration's number first. None if it must be unrolled."""
+    """Compiles a scan along axis 0, or returns None if it must be unrolled.
+
+    `body` takes the iteration's entry of `numbers` first, then the state, then a slice of each of `xs`.
+    """
     count, length, claims = len(state), numbers.shape[0], list[Value]()
 
     def step(*values: Value) -> Sequence[Value]:
@@ -33,7 +36,7 @@ def compiled_scan(
 
 
 def _scan(body: core.Body, state: Sequence[Value], xs: Sequence[Value]) -> Sequence[Value]:
-    """A body that must read values is unrolled."""
+    """Scans `body` along axis 0: compiled if possible, and unrolled if the body must read values."""
     count, length = (
         len(state),
         core.common_shape("the scanned inputs' lengths", *(x.shape[:1] for x in xs))[0],
@@ -98,7 +101,7 @@ def scan_8(
     num_scan_inputs: int,
     directions: Sequence[int] | None = None,
 ) -> Sequence[Value]:
-    """Every tensor has a batch axis first. Past a sequence's length the state stays and outputs are 0."""
+    """In opset 8 each tensor has a batch axis first. Past a sequence's end, state stays and outputs are 0."""
     state, xs = _split(inputs, num_scan_inputs)
     if xs[0].rank < 2:
         raise ShapeError(f"a scanned input is {xs[0]}, but needs a batch axis and a time axis")

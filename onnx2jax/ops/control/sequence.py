@@ -56,7 +56,7 @@ def sequence_length(sequence: TensorList) -> Value:
 
 @operator("SequenceAt", since=11)
 def sequence_at(sequence: TensorList, position: Static) -> Value:
-    """A position from run time is read only if the items differ in shape."""
+    """Gathers at a position that depends on data, and reads that position only if the items' types differ."""
     position = core.reshape(position, ())
     if position.data is None and len({x.type for x in sequence.items}) == 1:
         length = len(sequence.items)
@@ -86,7 +86,10 @@ def sequence_erase(sequence: TensorList, position: Int | None = None) -> TensorL
 def split_to_sequence(
     x: Value, split: Static | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> TensorList:
-    """`keepdims=0` should count only without `split`, but PyTorch's unbind spells out the default of 1."""
+    """Honours `keepdims=0` also with a scalar `split` of 1, which is how PyTorch writes unbind.
+
+    By the specification, it counts only without `split`.
+    """
     axis = core.normalize_axis(axis, x.rank)
     if split is not None and split.rank:
         return TensorList(tuple(core.split(x, core.read_sizes(split), axis)), x.dtype)
@@ -124,7 +127,7 @@ def concat_from_sequence(sequence: TensorList, *, axis: int, new_axis: int = 0) 
 def _mapped_in_a_loop(
     operands: Sequence[TensorList | Value], places: Sequence[int], body: Subgraph
 ) -> list[TensorList] | None:
-    """The results for the items at these places, which have equal types. None if they must be unrolled."""
+    """Maps the items at `places`, which have equal types, in a compiled loop. None if it must be unrolled."""
     sequences, inside = [x for x in operands if isinstance(x, TensorList)], list[Value]()
     if any(x.dtype == dtypes.STRING or x.items[places[0]].data is not None for x in sequences):
         return None
@@ -154,7 +157,7 @@ def _mapped_in_a_loop(
 
 @operator("SequenceMap", since=17)
 def sequence_map(sequence: TensorList, *others: TensorList | Value, body: Subgraph) -> Sequence[TensorList]:
-    """Many items of one shape share a compiled loop."""
+    """Maps many items of one shape in a compiled loop, and the others one by one."""
     operands = (sequence, *others)
     sequences = [x.items for x in operands if isinstance(x, TensorList)]
     if len(lengths := set(map(len, sequences))) > 1:

@@ -13,7 +13,7 @@ SPECULATION_ERRORS = (Undecided, ShapeError, DynamicShapeError, InvalidModelErro
 
 
 def truth(condition: Value) -> Value:
-    """A condition as a scalar."""
+    """Checks that a condition is one boolean, and returns it as a scalar."""
     if condition.dtype != core.dtypes.BOOL or core.differ(condition.size, 1):
         raise ShapeError(f"a condition must be one boolean, not {condition}")
     return core.reshape(condition, ())
@@ -24,7 +24,7 @@ def all_hold(claims: Sequence[Value]) -> Value:
 
 
 def either_type(a: TensorType, b: TensorType) -> TensorType:
-    """At load, a type that describes both."""
+    """A type that describes both `a` and `b`, with a new symbol where their sizes differ. For use at load."""
     if a.dtype != b.dtype or len(a.shape) != len(b.shape):
         raise Undecided(f"a value may be {a} or {b}")
     return TensorType(
@@ -34,7 +34,7 @@ def either_type(a: TensorType, b: TensorType) -> TensorType:
 
 @contextmanager
 def iteration(index: Value | int) -> Iterator[None]:
-    """Gives the body's random operators a stream of their own."""
+    """Gives the random operators of a loop's body a stream of their own in iteration `index`."""
     scope = core.current_scope()
 
     def own(key: Value) -> Value:

@@ -61,7 +61,7 @@ def _margins(go: Value) -> list[Size] | None:
 
 
 def _along_trips(margin: Size, counted: Mapping[Size, tuple[Size, int]]) -> tuple[Size, int] | None:
-    """Its value on the first trip and its change with each, if it is a sum of counters and sizes."""
+    """A margin's value on the first trip and its change per trip, if it is a sum of counters and sizes."""
     slope = 0
     for counter, (start, step) in counted.items():
         if isinstance(margin, Dim) and isinstance(counter, Dim) and counter.symbols <= margin.symbols:
