@@ -9,7 +9,7 @@ from onnx2jax.ops.registry import MICROSOFT, operator
 
 @operator("Relu")
 def relu(x: Value) -> Value:
-    """A select, not a maximum, so that the slope at 0 is 0, as in PyTorch and `jax.nn`."""
+    """Uses a select, not a maximum, so that the slope at 0 is 0, as in PyTorch and `jax.nn`."""
     return core.where(x <= 0, 0, x)
 
 
@@ -101,7 +101,7 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
 
 @operator("Gelu", since=20)
 def gelu(x: Value, *, approximate: str = "none") -> Value:
-    """In at least float32: 1 + erf(x) cancels for negative x."""
+    """Computes in at least float32, since 1 + erf(x) loses its digits for negative x."""
     core.check_choice("approximate", approximate, ("none", "tanh"))
     wide = core.widen(x)
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u), which does not cancel

@@ -90,7 +90,7 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
     rest = core.binary("rem", a, b := _divisor(b))
     if fmod or not (dtypes.is_float(a.dtype) or dtypes.is_signed(a.dtype)):
         return rest
-    if core.holds_dims(rest):  # sizes were divided, and only those of known sign can be
+    if core.holds_dims(rest):  # a remainder of symbolic sizes, which folds only if their signs are known
         same_sign = core.equal(a < 0, b < 0).data
         if same_sign is not None and same_sign.all():
             return rest
@@ -103,7 +103,7 @@ def mod(a: Value, b: Value, *, fmod: int = 0) -> Value:
 
 
 def power(x: Value, y: Value) -> Value:
-    """The result has the type of `x`."""
+    """Raises `x` to the power `y`. The result has the type of `x`."""
     exponent = _known_number(y)
     is_whole = dtypes.is_integer(x.dtype)
     if exponent.is_integer() and abs(exponent) <= _MAX_UNROLLED_EXPONENT and (exponent >= 0 or not is_whole):
@@ -115,17 +115,20 @@ def power(x: Value, y: Value) -> Value:
 
 
 def _known_number(x: Value) -> float:
-    """NaN, unless `x` is one number that is known now."""
+    """The value of `x` if it is one number that is known now, and otherwise NaN."""
     return float(x.data.item()) if x.data is not None and x.size == 1 and not core.holds_dims(x) else np.nan
 
 
 def _whole_power(x: Value, y: Value) -> Value:
-    """Exact, by squaring. Past an exponent of 63 all but 0 and ±1 overflow, so its parity is enough."""
+    """Raises an integer to an integer power exactly, by squaring.
+
+    Past an exponent of 63 all bases but 0 and ±1 overflow, so only the exponent's parity is kept.
+    """
     count = core.where(abs(y) > 63, 62 + (y & 1), abs(y))
     result, square = core.full(x.shape, 1, x.dtype), x
     for bit in range(6):
         result = core.where(core.not_equal(count & (1 << bit), 0), result * square, result)
-        # Only while it is needed: a constant base would fold into squares that 32 bits cannot hold.
+        # Square only while it is needed: a constant base would fold into squares too large for 32 bits.
         square = square * core.where(count >= 2 << bit, square, 1)
     return core.where((y < 0) & core.not_equal(abs(x), 1), 0, result)
 

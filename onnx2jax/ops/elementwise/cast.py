@@ -79,7 +79,7 @@ def _is_small_float(dtype: DType) -> bool:
 
 
 def _truncated(x: Value, dtype: DType) -> Value:
-    """A float as an int32 on its way to a narrower integer. The result is undefined if it does not fit.
+    """Truncates a float to int32, on its way to the narrower `dtype`. ONNX leaves an overflow undefined.
 
     Whole bytes then wrap around, as in other runtimes. Smaller types give 0, as in NumPy with ml_dtypes.
     """
@@ -88,7 +88,7 @@ def _truncated(x: Value, dtype: DType) -> Value:
 
 
 def _cast_before_24(x: Value, dtype: DType, saturate: int) -> Value:
-    """An infinity does not saturate in the types without a negative zero: it becomes NaN."""
+    """Cast before opset 24, where an infinity becomes NaN in the float types without a negative zero."""
     if dtype.name.endswith("fnuz") and dtypes.is_float(x.dtype):
         x = core.widen(core.rounded(x))
         x = core.where(core.equal(abs(x), math.inf), math.nan, x)
@@ -96,7 +96,7 @@ def _cast_before_24(x: Value, dtype: DType, saturate: int) -> Value:
 
 
 def _to_power_of_two(x: Value, saturate: int, round_mode: str) -> Value:
-    """float8e8m0 is a float32's exponent field. Its least value is subnormal, so this works on bits."""
+    """Converts to float8e8m0, a float32's exponent field. It works on bits: the least value is subnormal."""
     single = core.convert(x, FLOAT32)
     bits = core.bitcast(single, INT32) & 0x7FFFFFFF
     if x.dtype == FLOAT64:  # rounding to an odd fraction keeps the second rounding right
@@ -113,7 +113,7 @@ def _to_power_of_two(x: Value, saturate: int, round_mode: str) -> Value:
 
 
 def _format_number(number: float) -> str:
-    """As ONNX Runtime writes it, since models look such strings up in tables."""
+    """Writes a number as ONNX Runtime does, since models look such strings up in tables."""
     if isinstance(number, int):
         return str(int(number))
     if math.isnan(number):
@@ -127,7 +127,7 @@ def _format_numbers(x: Array) -> list[Array]:
 
 
 def _parse_number(text: str, whole: bool) -> float:
-    """An integer is read exactly, and wraps around at 64 bits."""
+    """Reads a number from text. With `whole`, it reads an integer exactly, wrapping around at 64 bits."""
     try:
         if not whole:
             return float(text)

@@ -13,7 +13,7 @@ from onnx2jax.ops.withdrawn import affine, parametric_softplus, scaled_tanh
 
 @dataclass(frozen=True)
 class NamedActivation:
-    """`function` takes a tensor, and any of `parameters` as keywords."""
+    """An activation function, which takes a tensor, and any of `parameters` as keywords."""
 
     function: Callable[..., Value]
     parameters: tuple[str, ...] = ()
@@ -46,7 +46,7 @@ _ACTIVATIONS = {
 
 
 def find_activation(name: str) -> NamedActivation:
-    """In any letter case, as ONNX Runtime's recurrent operators allow."""
+    """Looks up an activation by its name in any letter case, as ONNX Runtime's recurrent operators do."""
     spelled = next((known for known in _ACTIVATIONS if known.lower() == name.lower()), name)
     core.check_choice("an activation", spelled, _ACTIVATIONS)
     return _ACTIVATIONS[spelled]
