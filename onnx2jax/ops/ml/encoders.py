@@ -87,7 +87,7 @@ def label_encoder_1(
 def one_hot_encoder(
     x: Value, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
 ) -> Value:
-    """Without `zeros`, an unknown category is an error."""
+    """With `zeros=0` an unknown category is an error, and otherwise it gives a vector of zeros."""
     categories = one_of(cats_int64s=cats_int64s, cats_strings=cats_strings)
     if x.dtype == STRING:
         index = find(x if zeros else _known_strings(x, frozenset(cats_strings)), categories)
