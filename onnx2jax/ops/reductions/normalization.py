@@ -44,7 +44,7 @@ def _per_channel(vector: Value, x: Value) -> Value:
     return core.broadcast_to(core.convert(vector, x.dtype), x.shape, axes=[1])
 
 
-@operator("LayerNormalization")  # standard from opset 17, but ONNX Runtime emits it at any
+@operator("LayerNormalization")  # standard from opset 17, but ONNX Runtime emits it at any opset
 def layer_normalization(
     x: Value,
     scale: Value,
@@ -54,7 +54,7 @@ def layer_normalization(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Value, Value, Value]:
-    """The result, the mean and the reciprocal of the standard deviation."""
+    """Returns the normalised tensor, the mean and the reciprocal of the standard deviation."""
     wide, axes = _stashed(x, stash_type), tuple(_trailing_axes(x, axis))
     mean, centred, variance = _moments(wide, axes)
     offset = core.constant(epsilon, wide.dtype)
@@ -86,7 +86,7 @@ def _group_size(x: Value, groups: int) -> Size:
 
 
 def _group_mean(x: Value, group_size: Size) -> Value:
-    """Shaped [N, C, 1, ...]. `x` itself is never reshaped, so that its layout stays free."""
+    """The mean of each channel's group, as [N, C, 1, ...]. It never reshapes `x`, whose layout stays free."""
     space = range(2, x.rank)
     means = core.reduce_mean(x, space)
     if group_size != 1:
@@ -129,7 +129,10 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
 
 
 def _with_image_axes(x: Value) -> Value:
-    """PyTorch writes GroupNorm on an image flattened to [batch, groups, rest], which would force a copy."""
+    """Restores the spatial axes of an image that was flattened to [batch, groups, rest].
+
+    PyTorch writes GroupNorm on such a tensor, which would force a copy.
+    """
     match x:
         case Value(core.Reshape((batch, int(groups), _)), (image,)) if image.rank > 3 and groups:
             if image.shape[0] == batch and image.shape[1] % groups == 0:
@@ -140,7 +143,7 @@ def _with_image_axes(x: Value) -> Value:
 def _normalize_batch(
     x: Value, parameters: Sequence[Value], epsilon: float, momentum: float, training: bool
 ) -> list[Value]:
-    """The result. In training also the running mean and variance, then those of this batch."""
+    """Returns the normalised tensor, and in training the running mean and variance, then this batch's."""
     wide = core.widen(x[:, None] if x.rank == 1 else x)
     scale, bias, mean, variance = (core.convert(vector, wide.dtype) for vector in parameters)
     _check_vectors(_channels(wide), scale=scale, bias=bias, mean=mean, variance=variance)
@@ -186,7 +189,7 @@ def batch_normalization_7(
     spatial: int = 1,
     output_count: int,
 ) -> list[Value]:
-    """Asking for the statistics is what selects training."""
+    """From opset 7 to 13, a node is in training mode if it has outputs for the statistics."""
     is_test = int(output_count == 1)
     return batch_normalization_1(
         x, scale, bias, mean, variance, epsilon=epsilon, momentum=momentum, spatial=spatial, is_test=is_test
@@ -217,7 +220,7 @@ def batch_normalization_1(
 
 @operator("LpNormalization")
 def lp_normalization(x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    """A vector of zeros stays one."""
+    """A vector of zeros gives zeros, and not NaN."""
     core.check_choice("p", p, (1, 2))
     wide = core.widen(x)
     peak = core.reduce_max(abs(core.stop_gradient(wide)), axis, keepdims=True)

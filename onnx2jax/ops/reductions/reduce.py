@@ -18,7 +18,7 @@ def guarded_sqrt(x: Value) -> Value:
 
 
 def distinct_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
-    """A reduction's axes, of which none means all. One that is named twice counts once."""
+    """A reduction's axes, normalised and without repeats. An empty list means all axes."""
     return tuple(dict.fromkeys(core.normalize_axis(axis, rank) for axis in axes or range(rank)))
 
 
@@ -45,7 +45,7 @@ def _log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 
 
 def _register_reduction(name: str, reducer: Reducer, axes_input_since: int = 18) -> None:
-    """`reducer` drops the axes, and may give a wider type."""
+    """Registers both versions of a Reduce operator. `reducer` drops the axes, and may give a wider type."""
 
     @operator(name, since=axes_input_since)
     def reduction(
@@ -106,7 +106,7 @@ def log_cum_sum_exp(x: Value, *, axis: int = 0) -> Value:
 
 @operator("TopK", since=10)
 def top_k(x: Value, k: Count, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
-    """Always sorted, which `sorted=0` also allows."""
+    """The results are always sorted, which `sorted=0` also allows."""
     rows = core.moveaxis(x, axis, -1)
     values, indices = core.top_k(rows if largest else _in_reverse_order(rows), k)
     if not largest:
@@ -115,7 +115,10 @@ def top_k(x: Value, k: Count, *, axis: int = -1, largest: int = 1, sorted: int =
 
 
 def _in_reverse_order(x: Value) -> Value:
-    """NaN counts as the largest value. Integers are complemented, since negating them can overflow."""
+    """Maps `x` to values that sort the other way round, counting a NaN in `x` as its largest value.
+
+    Integers are complemented, since negating them can overflow.
+    """
     return core.where(core.is_nan(x), -math.inf, -x) if dtypes.is_float(x.dtype) else ~x
 
 
