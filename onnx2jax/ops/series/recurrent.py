@@ -15,10 +15,10 @@ from onnx2jax.ops.elementwise.named_activation import find_activation
 from onnx2jax.ops.operands import check_lengths
 from onnx2jax.ops.registry import operator
 
-# From a tensor and a direction's index, its product with that direction's matrix, for all gates.
+# Takes a tensor and a direction's index, and multiplies the tensor by that direction's matrix, for all gates.
 Product: TypeAlias = Callable[[Value, int], Value]
 _Activation: TypeAlias = Callable[[Value], Value]
-# From a direction's index, one step's projected input and the states, the next states, the hidden one first.
+# Takes a direction's index, one step's projected input and the states. Gives the next states, hidden first.
 _Cell: TypeAlias = Callable[..., Sequence[Value]]
 
 
@@ -34,7 +34,7 @@ class RecurrentAttributes(TypedDict, total=False):
 
 
 class _StandardAttributes(RecurrentAttributes, total=False):
-    """With those that only RNN, GRU and LSTM have."""
+    """The attributes of RNN, GRU and LSTM, which add two to those of all recurrent operators."""
 
     layout: int
     output_sequence: int  # from before opset 7; only says whether Y may be left out
@@ -65,7 +65,7 @@ class Layer:
         return 2 if self.direction == "bidirectional" else 1
 
     def functions(self, *defaults: str) -> list[list[_Activation]]:
-        """Each direction's activations. A second direction's may be listed though there is none."""
+        """Each direction's activations. A one-way layer may list those of a second direction too."""
         count = len(defaults)
         names = self.attributes.get("activations") or defaults * self.directions
         if len(names) not in (count * self.directions, count * 2):
@@ -121,7 +121,7 @@ def _times(matrices: Value) -> Product:
 
 
 def _initial_state(layer: Layer, name: str, state: Value | None, x: Value) -> Value:
-    """As [direction, batch, hidden], for `x` as [time, batch, input]."""
+    """An initial state as [direction, batch, hidden], zeros by default. `x` is [time, batch, input]."""
     shape = (layer.directions, x.shape[1], layer.hidden_size)
     if state is None:
         return core.full(shape, 0, x.dtype)
@@ -133,7 +133,10 @@ def _initial_state(layer: Layer, name: str, state: Value | None, x: Value) -> Va
 def _scan(
     cell: _Cell, states: Sequence[Value], inputs: Value, active: Value | None, reverse: bool
 ) -> tuple[Value, ...]:
-    """The last states, then every step's output. Outside `active` the states rest and the output is 0."""
+    """Runs a cell over time, and returns the last states and then every step's output.
+
+    Where `active` is false, the states stay as they are and the output is 0.
+    """
 
     def step(*operands: Value) -> list[Value]:
         old, (projected, *mask) = operands[: len(states)], operands[len(states) :]
@@ -155,7 +158,7 @@ def _run(
     sequence_lens: Value | None,
     **initial: Value | None,
 ) -> list[Value]:
-    """Y, then the last value of each state."""
+    """Runs a cell in each of the layer's directions, and returns Y and then the last value of each state."""
     core.check_rank("X", x, 3)
     core.check_kind("a recurrent layer", x.type, "f")
     dtype, x = x.dtype, core.widen(core.moveaxis(x, layer.layout, 0))
@@ -171,7 +174,7 @@ def _run(
         x = core.where(active, x, 0)  # padding may hold NaN, which would reach the gradients
 
     def biased(d: int, projected: Value, *old: Value) -> Sequence[Value]:
-        """In a step the sum is fused. Before the loop it would be a copy of all the projections."""
+        """Adds the bias inside the step, where it fuses. Before the loop it would copy all projections."""
         return cell(d, projected if bias is None else projected + bias[d], *old)
 
     runs = []

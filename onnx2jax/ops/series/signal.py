@@ -46,7 +46,7 @@ def _transform(x: Value, axis: int, length: Size, kept: Size, inverse: bool = Fa
 
 
 def _short_transform(frames: Value, length: int, kept: int) -> Value:
-    """Of real frames, as a product with the transform's matrix, which is faster than many tiny FFTs.
+    """Transforms real frames by a product with the Fourier matrix, which is faster than many tiny FFTs.
 
     An FFT also gives exactly 0 + 0i for most bins of a constant frame, where ONNX Runtime leaves
     rounding noise, as this does. Vocoders that take the phase as atan(imag / real) rely on that noise.
@@ -58,7 +58,7 @@ def _short_transform(frames: Value, length: int, kept: int) -> Value:
 
 
 def _real_inverse(x: Value, axis: int, length: Size) -> Value:
-    """A bin and its missing mirror image add up to twice the bin's real contribution."""
+    """The real signal of a one-sided spectrum. A bin counts twice if its mirror image is missing."""
     bins = length // 2 + 1
     half = fit_axis(core.widen(x), axis, bins)
     doubled = core.where(core.along(_is_own_mirror(bins, length), axis, x.rank), half, 2 * half)
@@ -98,7 +98,7 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Value:
-    """PyTorch exports a real signal without its last axis, and ONNX Runtime accepts that."""
+    """Also takes a real signal without its last axis, which PyTorch exports and ONNX Runtime accepts."""
     core.check_rank("the signal", x, 2, 3)
     x = x if x.rank == 3 else x[..., None]
     _check_parts(x, 1, 2)
