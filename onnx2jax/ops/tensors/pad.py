@@ -23,7 +23,7 @@ def reflected(position: Value, size: Size, repeat_ends: bool = False) -> Value:
 
 
 def _extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
-    """Longer by elements of its own: as slices where one copy of the axis is enough, else by a gather."""
+    """Pads one axis in edge, wrap or reflect mode: by slices if one copy is enough, else by a gather."""
     size = x.shape[axis]
     if before == after == 0:
         return x
@@ -49,7 +49,7 @@ def _extend(x: Value, axis: int, before: Size, after: Size, mode: str) -> Value:
 def _pad(
     x: Value, amounts: Sequence[Size], axes: Sequence[int], mode: str, value: Value | float | None = None
 ) -> Value:
-    """`amounts` has what goes before each of `axes`, then what goes after. Negative ones crop first."""
+    """Pads `axes` by `amounts`: what goes before each, then what goes after. Negative amounts crop first."""
     core.check_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
     if len(amounts) != 2 * len(axes):
         raise ShapeError(f"the pads are {list(amounts)}, but must be two for each of {len(axes)} axes")
@@ -65,7 +65,10 @@ def _pad(
 
 
 def _computed_amounts(pads: Value, sizes: Sequence[Size]) -> list[Size]:
-    """On bounded sizes a symbol cannot be negative, so each is what it adds less what it crops."""
+    """The amounts of padding as bounded sizes.
+
+    A symbol cannot be negative, so a computed amount is two symbols: what it adds less what it crops.
+    """
     amounts: list[Size] = []
     for amount, size in zip(core.scalars(pads), cycle(sizes), strict=False):
         if amount.data is not None:
@@ -113,7 +116,7 @@ def pad_1(x: Value, *, paddings: Sequence[int], mode: str = "constant", value: f
 
 @operator("CenterCropPad", since=18)
 def center_crop_pad(x: Value, shape: Sizes, *, axes: Sequence[int] | None = None) -> Value:
-    """An odd element is added to the end, or cropped from it."""
+    """Where a size changes by an odd number, the extra element is added to the end, or cropped from it."""
     axes = core.normalize_axes(axes, x.rank)
     if len(shape) != len(axes):
         raise ShapeError(f"the shape is {list(shape)}, but must have a size for each of {len(axes)} axes")

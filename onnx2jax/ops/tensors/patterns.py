@@ -50,7 +50,10 @@ def _integer_count(start: Value, limit: Value, delta: Value) -> Size:
 
 
 def _float_count(*operands: Value) -> Size:
-    """Counted in float64 whatever JAX's setting, since rounding could add or drop an element."""
+    """The length of a float range.
+
+    It is counted in float64 whatever JAX's setting, since rounding could add or drop an element.
+    """
     integers = [x for x in map(_as_integer, operands) if x is not None]
     if len(integers) == len(operands):
         return _integer_count(*integers)
@@ -64,17 +67,23 @@ def _float_count(*operands: Value) -> Size:
 
 
 def _count_in_program(*operands: Value) -> Size:
-    """On bounded sizes there may be only float32, so it is claimed that rounding cannot change the count."""
+    """The length of a float range as a bounded size, which the program computes.
+
+    The program may have only float32, so it claims that rounding cannot change the count.
+    """
     start, limit, delta = (core.convert(core.rounded(x), dtypes.FLOAT32) for x in operands)
     steps, ends = (limit - start) / delta, core.stack([start, limit, delta])
-    is_exact = _are_whole(ends) | _are_whole(ends * 1024)  # as halves and quarters then are
+    is_exact = _are_whole(ends) | _are_whole(ends * 1024)  # scaled, halves and quarters are whole too
     slack = (abs(start) + abs(limit)) / abs(delta) * 2**-21
     core.assume((is_exact & core.not_equal(delta, 0)) | (abs(steps - core.unary("round", steps)) > slack))
     return core.unknown_size(core.convert(core.maximum(core.ceil(steps), 0), dtypes.INT64))
 
 
 def _are_whole(x: Value) -> Value:
-    """And so small that float32 cannot round a quotient of their differences to a whole number."""
+    """Whether all elements are small whole numbers.
+
+    They must be so small that float32 cannot round a quotient of their differences to a whole number.
+    """
     return core.reduce_min(core.equal(core.floor(x), x) & (abs(x) < 2**22))
 
 

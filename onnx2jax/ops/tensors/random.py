@@ -70,12 +70,12 @@ def bernoulli(x: Value, *, dtype: int | None = None, seed: float | None = None) 
 
 @operator("Multinomial", since=7)
 def multinomial(x: Value, *, dtype: int = 6, sample_size: int = 1, seed: float | None = None) -> Value:
-    """The Gumbel-max trick. Unlike a search in rounded cumulative sums, it never picks a masked class."""
+    """Samples by the Gumbel-max trick, which never picks a masked class, unlike rounded cumulative sums."""
     core.check_rank("the input", x, 2)
     core.check_choice("the result's type", dtypes.from_onnx(dtype).name, ("int32", "int64"))
     uniform = _draw("uniform", (x.shape[0], sample_size, x.shape[1]), x.dtype, seed)
     gumbel = -core.log(-core.log(core.maximum(uniform, float(np.finfo(FLOAT32).tiny))))
-    logits = core.widen(x) - core.reduce_max(core.widen(x), 1, keepdims=True)  # large ones would absorb noise
+    logits = core.widen(x) - core.reduce_max(core.widen(x), 1, keepdims=True)  # large logits would hide noise
     return core.convert(core.argmax(logits[:, None] + gumbel, 2), dtypes.from_onnx(dtype))
 
 

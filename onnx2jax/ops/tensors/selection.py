@@ -33,7 +33,10 @@ def _true_positions(mask: Value) -> Value:
 
 
 def _is_filled_with_nonzero(x: Value) -> bool:
-    """Exports from before Range existed count with NonZero(ConstantOfShape(n)), whose size is known."""
+    """Whether all elements of `x` are known not to be 0, so that NonZero's size is known.
+
+    Exports from before Range existed count with NonZero(ConstantOfShape(n)).
+    """
     source = x.node.inputs[0] if isinstance(x.op, core.Broadcast) else x
     return source.data is not None and not core.holds_dims(source) and bool(source.data.all())
 
@@ -57,7 +60,7 @@ def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
 
 
 def _slices(x: Value, axis: int | None) -> tuple[Value, int]:
-    """Without an axis, the choice is among all elements."""
+    """The tensor and the axis to select along. Without an axis, that is the flattened tensor."""
     return (core.flatten(x), 0) if axis is None else (x, core.normalize_axis(axis, x.rank))
 
 
@@ -90,7 +93,7 @@ def _unpick(x: Value, permutation: Value) -> Value:
 
 
 def _sortable(x: Value) -> Value:
-    """Strings become their ranks."""
+    """Replaces strings with their ranks in sorted order, and leaves other types as they are."""
     if x.dtype != dtypes.STRING:
         return x
     return core.host(_string_ranks, [x], [TensorType(INT64, x.shape)])[0]

@@ -30,7 +30,7 @@ def reshape_1(x: Value, *, shape: Sequence[int] = ()) -> Value:
 
 
 def _reshape(x: Value, shape: Sequence[Size], allow_zero: bool) -> Value:
-    """A symbolic entry stands for itself: only a literal 0 copies a size, and a literal -1 infers one."""
+    """Reshapes by ONNX's rules. Only a literal 0 copies a size or -1 infers one: a symbol is taken as is."""
     if allow_zero:
         return core.reshape(x, shape)
     if 0 in shape[x.rank :]:
@@ -42,7 +42,7 @@ def _reshape(x: Value, shape: Sequence[Size], allow_zero: bool) -> Value:
 
 
 def _computed_shape(x: Value, shape: Value, allow_zero: bool, guide: core.Guide) -> list[Size]:
-    """On bounded sizes, the program itself resolves a 0 or a -1 among the entries that it computes.
+    """The target shape as bounded sizes, where the program resolves a 0 or a -1 that it computes.
 
     That is left out where the entry is a size that the graph has already, which must keep its symbol.
     """

@@ -86,7 +86,7 @@ def _runtime_slice(x: Value, axis: int, start: Value, end: Value, step: int) -> 
 
 
 def _length(length: Value, expected: Size | None, most: Size) -> Size:
-    """The size of a run-time slice, from the scalar that holds it.
+    """The size of a run-time slice, from the scalar `length` that holds it.
 
     On bounded sizes it is a symbol, except in a loop or a branch, where the expected one is assumed.
     """
