@@ -27,7 +27,7 @@ def host_array(function: Callable[[Array], Array], x: Value, dtype: DType, shape
 def host_resized(
     function: Callable[[Array], Array], x: Value, dtype: DType, shape: Sequence[int | Dim | None]
 ) -> Value:
-    """Like `host_array`, for a result whose sizes depend on the data wherever `shape` has None."""
+    """Applies `function` to `x` on the host. The data decides the result's size wherever `shape` has None."""
     free = [axis for axis, size in enumerate(shape) if size is None]
 
     def compute(array: Array) -> list[Array]:

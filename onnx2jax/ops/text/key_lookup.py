@@ -25,7 +25,10 @@ def find(x: Value, keys: Array) -> Value:
 
 
 def find_rows(columns: Sequence[Value], keys: Array) -> Value:
-    """Like `find`, by binary search, for tuples of numbers: `columns[i]` is compared with `keys[:, i]`."""
+    """The position of each tuple's last match among the rows of `keys`, or len(keys), by binary search.
+
+    The tuples hold numbers, and `columns[i]` is compared with `keys[:, i]`.
+    """
     (usable,) = np.nonzero((keys == keys).all(axis=1))
     if not usable.size:
         return core.full(columns[0].shape, len(keys), INT32)
