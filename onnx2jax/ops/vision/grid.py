@@ -12,7 +12,7 @@ from onnx2jax.ops.windows.geometry import Window, kernel_taps, spatial_shape, ta
 
 
 def _near_axis(coordinate: Value, size: Size) -> Value:
-    """No further off the axis than it takes for every tap to miss, so that infinities give no NaN."""
+    """Clips a coordinate to just where all its taps miss the axis, so that infinities give no NaN."""
     return core.clip(coordinate, -3, size + 2)
 
 

@@ -59,10 +59,10 @@ def clamped_index(position: Value, size: Size) -> Value:
 
 
 def sample(x: Value, taps: Sequence[Sequence[Tap]], batch: int, zeros_outside: bool) -> Value:
-    """[*batch, *points, channels] from `x`, [*batch, *space, channels], and taps for each spatial axis.
+    """Reads `x`, of shape [*batch, *space, channels], at points given by taps for each spatial axis.
 
-    Beyond the edges `x` is zero, or else repeats its outermost elements. A lone tap is not weighted,
-    so nearest sampling serves every element type.
+    The result is [*batch, *points, channels]. Beyond the edges `x` is zero with `zeros_outside`, and else
+    repeats its outermost elements. A lone tap is not weighted, so nearest sampling serves every element type.
     """
     sizes = x.shape[batch:-1]
     terms = []

@@ -53,7 +53,7 @@ class Stretch:
         return usual if self.copied is None else core.where(self.copied, if_copied, usual)
 
     def _transformed(self) -> Value:
-        """The order of operations fixes the rounding."""
+        """The coordinates that `transform` gives. The order of operations fixes their rounding."""
         dtype = self.scale.dtype
         i, last = core.iota(self.length, dtype), core.constant(self.size - 1, dtype)
         several = core.constant(self.length) > 1
@@ -101,7 +101,10 @@ def _take(x: Value, stretch: Stretch, position: Value) -> Value:
 
 
 def _repeat_count(stretch: Stretch, rounding: str) -> int | None:
-    """k, if nearest sampling repeats each element k times. These transforms treat all elements alike."""
+    """How many times nearest sampling repeats each element, or None if it does not just repeat them.
+
+    It tests a single element, which is enough for the transforms that treat all elements alike.
+    """
     scale = known(stretch.scale)
     if scale is None or stretch.length != int(scale) * stretch.size or not scale.is_integer():
         return None
@@ -112,7 +115,11 @@ def _repeat_count(stretch: Stretch, rounding: str) -> int | None:
 
 
 def pick_nearest(x: Value, stretch: Stretch, rounding: str) -> Value:
-    """Besides ROUNDINGS there is "by_scale", which rounds up on an axis that shrinks, and otherwise down."""
+    """Resamples an axis by taking the element nearest to each coordinate.
+
+    `rounding` is one of ROUNDINGS, or "by_scale", which rounds up on an axis that shrinks, and otherwise
+    down.
+    """
     if rounding == "by_scale":
         at = stretch.coordinates()
         return _take(x, stretch, core.where(stretch.scale < 1, core.ceil(at), core.floor(at)))
@@ -125,7 +132,7 @@ def pick_nearest(x: Value, stretch: Stretch, rounding: str) -> Value:
 
 
 def interpolate(x: Value, stretch: Stretch, mode: str, a: float, exclude_outside: bool) -> Value:
-    """A gather for each of the 2 or 4 neighbours, which XLA fuses with the weighted sum."""
+    """Resamples an axis by a gather for each of 2 or 4 neighbours, which XLA fuses with the weighted sum."""
     taps = neighbours(stretch.coordinates(), mode, a)
     weights = [tap.weight for tap in taps]
     if exclude_outside:
@@ -144,7 +151,10 @@ def interpolate(x: Value, stretch: Stretch, mode: str, a: float, exclude_outside
 
 
 def interpolate_antialiased(x: Value, stretch: Stretch, mode: str, a: float, exclude_outside: bool) -> Value:
-    """When shrinking, the filter widens by 1 / scale. Its many taps get an axis of their own."""
+    """Resamples an axis with a filter that widens by 1 / scale if the axis shrinks.
+
+    The filter's many taps get an axis of their own.
+    """
     scale = known(stretch.scale)
     if scale is None:  # the length is size * scale, rounded, which bounds the scale from below
         shrinkage = core.ceil_div(2 * stretch.size, core.max_size(2 * stretch.length - 1, 1))
@@ -180,6 +190,6 @@ def _share(weight: Value, total: Value) -> Value:
 
 
 def fill_outside(y: Value, stretch: Stretch, value: float) -> Value:
-    """`value` wherever the region that CROP shows lies off the input."""
+    """Puts `value` wherever the region that CROP shows lies off the input."""
     inside = core.precompute(is_within(stretch.coordinates(), stretch.size))
     return core.where(core.broadcast_to(inside, y.shape, [stretch.axis]), y, value)

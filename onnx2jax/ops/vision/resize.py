@@ -46,7 +46,7 @@ def _scaled_size(size: Size, scale: float) -> Size:
 
 
 def _scaled_in_program(size: Size, scale: Value) -> Size:
-    """As a new symbol. On bounded sizes, a scale that is not positive fails its guard."""
+    """The scaled size as a new symbol. On bounded sizes, a scale that is not positive fails its guard."""
     length = core.where(scale > 0, core.convert(scale, dtypes.FLOAT32) * size, -1)
     return core.unknown_size(core.convert(length, dtypes.INT64))
 
@@ -54,7 +54,7 @@ def _scaled_in_program(size: Size, scale: Value) -> Size:
 def _from_scales(
     shape: Sequence[Size], scales: Value, shown: Value | None
 ) -> tuple[Sequence[Size], Sequence[Value]]:
-    """Lengths and scales. `shown` is the share of each axis that a region covers."""
+    """Each axis's new length and scale, from `scales`. `shown` is the share of each that a region covers."""
     core.check_shape("scales", scales, [len(shape)])
     scales = core.reshape(scales, [len(shape)])  # its declared length may be symbolic
     try:
@@ -74,7 +74,7 @@ def _from_scales(
 def _from_sizes(
     shape: Sequence[Size], sizes: Sequence[Size], policy: str, dtype: dtypes.DType
 ) -> tuple[Sequence[Size], Sequence[Value]]:
-    """Lengths and scales."""
+    """Each axis's new length and scale, from `sizes` and the policy for the aspect ratio."""
     core.check_choice("keep_aspect_ratio_policy", policy, ("stretch", "not_larger", "not_smaller"))
     if len(sizes) != len(shape):
         raise ShapeError(f"sizes is {list(sizes)}, but must have an entry for each of {len(shape)} axes")
@@ -97,7 +97,7 @@ def _in_proportion(size: Size, new: Size, old: Size) -> Size:
 
 
 def _ratio(new: Size, old: Size, dtype: dtypes.DType) -> Value:
-    """Known for symbolic sizes too, if it is whole."""
+    """new / old as a scalar. If it is a whole number, it is known even for symbolic sizes."""
     whole = 1 if new == old else new // old
     if isinstance(whole, int) and whole * old == new:
         return core.constant(whole, dtype)
@@ -114,7 +114,10 @@ def _stretches(
     policy: str,
     dtype: dtypes.DType,
 ) -> list[Stretch]:
-    """The axes that change, innermost first: that gather is the slowest, so it gets the least data."""
+    """A Stretch for each axis that changes.
+
+    The innermost comes first: its gather is the slowest, so it gets the least data.
+    """
     core.check_choice("coordinate_transformation_mode", transform, resample.TRANSFORMS)
     shape, count = [x.shape[axis] for axis in axes], len(axes)
     if transform != CROP or (roi is not None and roi.size == 0):
@@ -137,9 +140,10 @@ def _stretches(
 
 
 def _without_copies(stretches: Sequence[Stretch], *, each_axis: bool = False) -> list[Stretch]:
-    """ONNX Runtime copies a tensor that keeps its shape, whatever the scales are.
+    """Drops the stretches that ONNX Runtime treats as copies, or marks them if only run time can tell.
 
-    With antialiasing it decides that for `each_axis`. Otherwise one axis that changes has all resampled.
+    It copies a tensor that keeps its shape, whatever the scales are. With antialiasing it decides that for
+    `each_axis`. Otherwise, if one axis changes, it resamples them all.
     """
     kept = [core.equal(core.constant(stretch.length), stretch.size) for stretch in stretches]
     copies = kept if each_axis else [all_hold(kept)] * len(kept)

@@ -17,13 +17,13 @@ from onnx2jax.ops.windows.geometry import per_axis
 
 _ROOMS = (2, 8)
 
-# At most size + 3 samples of a bin fall on an axis. The rest is for one that misses at each end.
+# At most size + 3 samples of a bin fall on an axis. The other 4 leave room for a miss at each end.
 _SPARE_SAMPLES = 7
 
 
 @dataclass(frozen=True)
 class _Bins:
-    """[bins, taps]: the elements that each bin reads along one axis, and their weights."""
+    """The elements that each bin reads along one axis, and their weights, all as [bins, taps]."""
 
     index: Value
     weight: Value | None = None
@@ -38,13 +38,13 @@ class _Bins:
 
 
 def _pool(name: core.ReduceName, images: Value, image: Value, rows: _Bins, columns: _Bins) -> Value:
-    """[rows, columns, channels] from one of the channels-last `images`, an axis at a time."""
+    """Pools one of the channels-last `images` into [rows, columns, channels], an axis at a time."""
     strips = rows.reduce(name, core.gather(images, [image, rows.index]), 0)
     return columns.reduce(name, core.gather(strips, [columns.index], 1, in_range=True), 1)
 
 
 def _with_room(needed: Value, pool: Callable[[int | None], Value], rooms: Sequence[int] = _ROOMS) -> Value:
-    """`pool(room)` for the first room that is enough, or else `pool(None)`."""
+    """Branches to `pool(room)` for the first of `rooms` that is at least `needed`, or else `pool(None)`."""
     if not rooms:
         return pool(None)
     return core.cond(
@@ -53,7 +53,7 @@ def _with_room(needed: Value, pool: Callable[[int | None], Value], rooms: Sequen
 
 
 def _each_region(x: Value, image: Value, boxes: Value, pool: Callable[[Value, Value, Value], Value]) -> Value:
-    """[regions, channels, rows, columns] from `pool(images, image, box)`."""
+    """Scans `pool(images, image, box)` over the regions, and gives [regions, channels, rows, columns]."""
     images, count = core.moveaxis(core.widen(x), 1, -1), boxes.shape[0]
     boxes = core.reshape(boxes, (count, 4))  # its declared width may be symbolic
     image = core.check_index(image, x.shape[0], "the batch index")
@@ -162,7 +162,7 @@ def _bin_spans(first: Value, last: Value, bins: int, size: Size) -> tuple[Value,
 
 
 def _whole_bins(start: Value, stop: Value, size: Size, room: Size) -> _Bins:
-    """Spare room repeats a bin's last element."""
+    """Bins that read each element from `start` to `stop`, and repeat the last one to fill `room`."""
     position = core.minimum(start[:, None] + core.iota(room, start.dtype), stop[:, None] - 1)
     return _Bins(clamped_index(position, size))
 

@@ -25,9 +25,9 @@ _MOST_ROWS = 16  # every pick is a pass over the shortlist, so it stays short ev
 @dataclass(frozen=True)
 class _Rules:
     limit: Value  # the most boxes of one class
-    overlap: Value  # a greater intersection over union suppresses
-    floor: Value  # a candidate's score is greater
-    length: Size  # of a shortlist
+    overlap: Value  # a box is suppressed if its intersection over union with a pick is greater than this
+    floor: Value  # a box is a candidate if its score is greater than this
+    length: Size  # how many boxes a shortlist holds
 
 
 @operator("NonMaxSuppression", since=10)
@@ -40,7 +40,7 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Value:
-    """The loops append to one buffer of positions in `scores`, and carry it with its count."""
+    """Searches each image and class in loops, which carry a buffer of positions in `scores`, and a count."""
     core.check_choice("center_point_box", center_point_box, (0, 1))
     core.check_rank("scores", scores, 3)
     images, classes, total = scores.shape
@@ -75,12 +75,12 @@ def _most_per_class(limit: Value, total: Size) -> Size:
 
 
 def _shortlist_length(most: Size, total: Size) -> Size:
-    """Half as long again as the limit, to allow for boxes that are suppressed, and in whole rows."""
+    """The length of a shortlist: 1.5 times the limit, to allow for suppressed boxes, in whole rows."""
     return _ROW * core.min_size(core.ceil_div(core.min_size(most + most // 2, total), _ROW), _MOST_ROWS)
 
 
 def _with_floor(scores: Value, threshold: Value | None) -> tuple[Value, Value]:
-    """The scores, and the number that a candidate's must exceed."""
+    """The scores, and the number that a box's score must exceed for it to be a candidate."""
     if threshold is not None and threshold.size != 0:
         return scores, scalar("score_threshold", threshold)
     lowest = dtypes.finite_range(FLOAT32)[0]  # with no threshold, even -inf and NaN compete
@@ -88,7 +88,7 @@ def _with_floor(scores: Value, threshold: Value | None) -> tuple[Value, Value]:
 
 
 def _edges(boxes: Value, is_centred: bool) -> list[Value]:
-    """The two lower edges, then the two upper ones, each as [image, box]."""
+    """The boxes' two lower edges, then their two upper ones, each as [image, box]."""
     values = core.unstack(boxes, 2)
     pairs = list(zip(values[:2], values[2:], strict=True))
     if is_centred:
@@ -99,7 +99,7 @@ def _edges(boxes: Value, is_centred: bool) -> list[Value]:
 def _search_image(
     rules: _Rules, kept: Value, count: Value, image: Value, scores: Value, *edges: Value
 ) -> Sequence[Value]:
-    """Visits only the classes that may have a candidate, which for a detector are few."""
+    """Appends an image's picks. It visits only the classes that may have a candidate, usually few."""
     classes, total = scores.shape
     is_empty = core.reduce_max(scores, 1) <= rules.floor  # a NaN hides the others, so its class is visited
     (labels,) = core.sort([core.where(is_empty, classes, core.iota(classes, count.dtype))], 0)
@@ -143,7 +143,7 @@ def _search_class(
 
 
 def _shortlist(rules: _Rules, scores: Value) -> tuple[Value, Value]:
-    """The indices of the best scores in order, and whether each is a candidate's."""
+    """The indices of the best scores in order, and whether each belongs to a candidate."""
     taken = core.min_size(rules.length, scores.size)
     best = core.top_k(core.where(scores > rules.floor, scores, _RULED_OUT), taken)[1]
     best = core.pad_axis(best, 0, 0, rules.length - taken)
@@ -188,7 +188,7 @@ def _rules_out(edges: Sequence[Value], chosen: Value, overlap: Value) -> Value:
 
 
 def _area(edges: Sequence[Value]) -> Value:
-    """NaN if an edge is, so that such a box neither suppresses nor is suppressed."""
+    """The area of each box. A NaN edge gives NaN, so that such a box neither suppresses nor is suppressed."""
     height, width = edges[2] - edges[0], edges[3] - edges[1]
     return core.where((height < 0) | (width < 0), 0, height * width)
 
