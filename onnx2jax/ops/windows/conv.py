@@ -78,7 +78,10 @@ def conv_transpose(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Value:
-    """Opset 1's formula splits odd padding the other way, against its own `auto_pad`: it is ignored."""
+    """Splits odd padding the same way at every opset.
+
+    Opset 1's formula splits it the other way, against its own `auto_pad`, and is ignored.
+    """
     sizes = spatial_shape(x)
     plain = windows(sizes, kernel_taps(w, x.rank, kernel_shape), strides, dilations, pads, auto_pad)
     axes = transposed_windows(sizes, plain, auto_pad, output_padding, output_shape)

@@ -38,12 +38,12 @@ class Window:
         return (count - 1) * self.stride + self.span - self.before - self.after
 
     def padded_by(self, total: Size, auto_pad: str) -> Window:
-        """With `total` shared between the ends. An odd element goes first, unless SAME_UPPER."""
+        """Shares `total` padding between the window's ends. An odd element goes first, unless SAME_UPPER."""
         before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
         return replace(self, before=before, after=total - before)
 
     def positions(self, count: Size) -> Value:
-        """[taps, count]: the element that each tap reads. Those in the padding are out of range."""
+        """The element that each tap reads, as [taps, count]. Those in the padding are out of range."""
         starts = core.iota(count) * self.stride - self.before
         return starts + core.iota(self.taps)[:, None] * self.dilation
 
@@ -55,7 +55,7 @@ def spatial_shape(x: Value) -> core.Shape:
 
 
 def per_axis(name: str, values: Sequence[int] | None, count: int, least: int) -> Sequence[int]:
-    """An attribute with `count` entries, whose default is the least value allowed."""
+    """Checks that an attribute has `count` entries of at least `least`, which is also their default."""
     if not values:
         return (least,) * count
     if len(values) != count or min(values) < least:
@@ -101,7 +101,7 @@ def windows(
 
 
 def with_overhang(window: Window, size: Size) -> Window:
-    """For `ceil_mode`: padded further, so that a last, partial window counts if it starts before the end."""
+    """Adds the padding for `ceil_mode`, where a last, partial window counts if it starts before the end."""
     window = replace(window, after=core.min_size(window.after + window.stride, window.span) - 1)
     if not isinstance(size, int):
         return window
@@ -116,7 +116,7 @@ def transposed_windows(
     output_padding: Sequence[int] | None,
     output_shape: Sequence[int] | None,
 ) -> list[Window]:
-    """The windows of a transposed convolution, whose pads crop its output. A negative one extends it."""
+    """The windows of a transposed convolution, whose pads crop its output. A negative pad extends it."""
     extras = per_axis("output_padding", output_padding, len(sizes), 0)
     targets: Sequence[Size | None] = [None] * len(sizes)
     if output_shape:  # some exporters include the batch and channel axes
@@ -136,7 +136,7 @@ def transposed_windows(
 
 
 def tap_positions(axes: Sequence[Window], counts: Sequence[Size]) -> list[Value]:
-    """Each axis's `positions`, shaped to broadcast to [*taps, *counts]."""
+    """The element that each tap reads along each axis, shaped to broadcast to [*taps, *counts]."""
     rank = len(axes)
     return [
         core.unsqueeze(window.positions(count), core.without(range(2 * rank), [axis, rank + axis]))

@@ -10,7 +10,7 @@ from onnx2jax.ops.windows.geometry import Window, spatial_shape, tap_positions, 
 
 
 def _rounded(axes: list[Window], x: Value, ceil_mode: int, auto_pad: str) -> list[Window]:
-    """The specification gives `auto_pad` the same sizes with and without `ceil_mode`."""
+    """Applies `ceil_mode` to the windows, except with `auto_pad`, whose sizes do not depend on it."""
     return list(map(with_overhang, axes, x.shape[2:])) if ceil_mode and auto_pad in ("NOTSET", "") else axes
 
 
@@ -78,7 +78,7 @@ def average_pool(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Value:
-    """What `ceil_mode` adds beyond the padding is never counted."""
+    """The divisor never counts what `ceil_mode` adds beyond the padding."""
     declared = windows(spatial_shape(x), kernel_shape, strides, dilations, pads, auto_pad)
     axes = _rounded(declared, x, ceil_mode, auto_pad)
     total = _slide("sum", core.widen(x), axes)
@@ -91,7 +91,10 @@ def average_pool(
 
 
 def _taps_within(window: Window, size: Size, margins: tuple[Size, Size]) -> Value:
-    """For each position, how many taps fall on the axis or its margins: at least 1. A scalar if all do."""
+    """Counts the taps of each window that fall on the axis or its margins, but at least 1.
+
+    The result is a scalar if all taps of all windows do.
+    """
     if all(map(core.at_most, window.pads, margins)):
         return core.constant(window.taps)
     positions = window.positions(window.count(size))
@@ -100,7 +103,7 @@ def _taps_within(window: Window, size: Size, margins: tuple[Size, Size]) -> Valu
 
 
 def _lp_norm(x: Value, p: float, add_up: Callable[[Value], Value]) -> Value:
-    """Its derivative is taken to be 0 wherever an element or the norm is 0."""
+    """The p-norm, with `add_up` as its sum. The derivative is 0 wherever an element or the norm is 0."""
     if p <= 0:
         raise InvalidModelError(f"p is {p}, but must be positive")
 
@@ -140,7 +143,7 @@ def global_max_pool(x: Value) -> Value:
 
 @operator("GlobalLpPool")
 def global_lp_pool(x: Value, *, p: float = 2) -> Value:
-    """Computed relative to the largest element, so that no power overflows."""
+    """Computes the norm relative to the largest element, so that no power overflows."""
     wide = core.widen(x)
     largest = core.stop_gradient(global_max_pool(abs(wide)))
     unit = core.where((largest > 0) & (largest < float("inf")), largest, 1)
