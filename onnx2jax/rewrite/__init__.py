@@ -1,4 +1,4 @@
-"""From a core graph to a faster one that computes the same, in named phases.
+"""Turns a core graph into a faster one that computes the same, in named phases.
 
 In each phase the target's own rewrites run first, and then the common ones, each as one pass.
 """
@@ -49,9 +49,10 @@ def rewrite(
     product_type: DType | None = None,
     notes: dict[str, list[Note]] | None = None,
 ) -> Graph:
-    """The graph to lower. With `product_type`, float products take operands of that 16-bit type.
+    """Runs all the phases and the passes of `numerics`, and returns the graph to lower.
 
-    `notes` is filled with what happened in each phase.
+    With `product_type`, float products take operands of that 16-bit type. `notes` is filled with what
+    happened in each phase.
     """
 
     def run(graph: Graph, *phases: str) -> Graph:
@@ -72,7 +73,7 @@ def rewrite(
 
 
 def normalized(graph: Graph, target: Target) -> Graph:
-    """With no composites, and in the layout that the later phases get."""
+    """The graph with its composites inlined, and in the layout that the phases after "layout" get."""
     for each in (simplify, *_COMMON["forms"], *_COMMON["layout"]):
         graph = apply_rewrite(graph, each, target)
     return graph

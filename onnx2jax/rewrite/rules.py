@@ -21,14 +21,14 @@ class Declined:
 
 @dataclass
 class Site:
-    """Where a node stands: on which target, and in which graph or body."""
+    """What a rewrite knows besides its node: the target, and how values are used in the graph or body."""
 
     target: Target
-    memo: dict[Hashable, Sequence[Value]] = field(default_factory=dict)  # for one rewrite, within this graph
+    memo: dict[Hashable, Sequence[Value]] = field(default_factory=dict)  # one pass's notes on this graph
     users: dict[Value, list[Node | None]] = field(default_factory=dict)  # None is a use outside this graph
 
     def used_once(self, x: Value) -> bool:
-        """A value that this rewrite has just made has no other use."""
+        """True if `x` has at most one use. A value that this rewrite has just made counts as used once."""
         return len(self.users.get(x, ())) <= 1
 
 
@@ -37,7 +37,7 @@ Rewrite: TypeAlias = Callable[[Node, Site], Value | Sequence[Value] | Declined |
 
 @dataclass(frozen=True)
 class Note:
-    """That a rewrite fired on a node, or why it did not."""
+    """A record that a rewrite fired on a node, or of why it declined."""
 
     rewrite: str
     subject: str  # the kind of op, or a composite's meaning
@@ -46,7 +46,7 @@ class Note:
 
 
 def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[Note] | None = None) -> Graph:
-    """One pass over the graph and the bodies in it, operands first."""
+    """Applies a rewrite in one pass over the graph and the bodies in it, operands first."""
 
     def make_rule(body: Graph) -> core.Rule:
         site = Site(target, users=body.users | {x: [*body.users.get(x, ()), None] for x in body.inputs})

@@ -18,7 +18,7 @@ class Target:
     stores_halves: bool  # whether a 16-bit product is much faster if its result is 16 bits wide too
     cores: int = 1
     keeps_barriers: bool = True  # whether `core.stored` keeps XLA from fusing two loops into one
-    shares_batches: bool = True  # whether a batch of products is as fast as they are, and runs on all cores
+    shares_batches: bool = True  # whether batching products costs no speed, and uses all cores
     keeps_weights: bool = True  # whether a rearranged weight is made once, and not on every call
     tuner: Tuner | None = None  # times forms on this machine
 
@@ -27,7 +27,7 @@ class Target:
 
 
 def core_count() -> int:
-    """The cores that this process may use, which is how many threads XLA starts."""
+    """The number of cores that this process may use, which is how many threads XLA starts."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

@@ -21,7 +21,7 @@ _MAX_GROWTH = 16  # how far a block may exceed its size to have that many querie
 
 @dataclass(frozen=True)
 class _Run:
-    """`size` of the `extent` positions along one factor of an axis. Without a `start`, it is all of them."""
+    """A block's `size` of the `extent` positions along one factor of an axis. No `start` means all."""
 
     extent: int
     size: int
@@ -32,11 +32,17 @@ _Part: TypeAlias = tuple[tuple[_Run, ...], ...]  # the factors of each axis
 
 
 class _Split(Exception):
-    """A reshape splits a factor that is cut into blocks: its run, and the outer of the two extents."""
+    """Raised when a reshape splits a factor that is cut into blocks.
+
+    Its arguments are the factor's run, and the outer of the two new extents.
+    """
 
 
 def in_blocks(node: Node, block_bytes: int, why_not: str) -> Value | Declined:
-    """`node` is an attention composite. `why_not` is the reason to give if it is too small."""
+    """Computes the attention composite `node` in a loop over blocks of about `block_bytes` of scores.
+
+    `why_not` is the reason to decline with if the attention is too small for that.
+    """
     op, shape = node.op, node.outputs[0].shape
     assert isinstance(op, core.Composite) and isinstance(op.meaning, core.Attention)
     if not core.is_static(size for x in op.body.nodes for size in x.outputs[0].shape):
@@ -65,7 +71,7 @@ def in_blocks(node: Node, block_bytes: int, why_not: str) -> Value | Declined:
 
 
 def _large_terms(operands: Sequence[Value], limit: int) -> set[Value]:
-    """The steps that compute masks and biases, from where those grow beyond `limit` elements."""
+    """The values on the way to masks and biases, from the first that has `limit` elements or more."""
     large: set[Value] = set()
     for node in core.ancestors(operands[3:], set(operands[:3])):
         inherits = not isinstance(node.op, core.Dot) and not large.isdisjoint(node.inputs)
@@ -74,9 +80,10 @@ def _large_terms(operands: Sequence[Value], limit: int) -> set[Value]:
 
 
 def _block_sizes(rows: Sequence[int], keys: int, budget: int) -> list[int]:
-    """Whole inner axes while they fit, then a run of the next, then one element of each outer axis.
+    """A block's size along each axis of `rows`, so that it has about `budget` scores.
 
-    The first of several axes is the batch. It stays whole, so that a sharded batch stays sharded.
+    A block takes whole inner axes while they fit, then a run of the next, then one element of each outer
+    axis. The first of several axes is the batch. It stays whole, so that a sharded batch stays sharded.
     """
     batch = rows[:1] if len(rows) > 1 else []
     fitting = budget / (keys * prod(batch))
@@ -88,7 +95,11 @@ def _block_sizes(rows: Sequence[int], keys: int, budget: int) -> list[int]:
 
 
 def _loop(y: Value, axes: Sequence[int], runs: list[_Run], lazy: set[Value]) -> Sequence[Value]:
-    """The blocks of `y`, stacked. It sets the starts of `runs`, of which `axes` says where each belongs."""
+    """Builds the loop that computes `y` a block at a time, and returns the blocks stacked.
+
+    `axes` gives the axis of each of `runs`, whose starts are set here. The values in `lazy` are computed for
+    each block, and the others are computed whole and sliced.
+    """
     counts = [ceil_div(run.extent, run.size) for run in runs]
     made: dict[tuple[Value, _Part], Value] = {}
 
@@ -105,7 +116,7 @@ def _loop(y: Value, axes: Sequence[int], runs: list[_Run], lazy: set[Value]) -> 
 
     def body(index: Value) -> list[Value]:
         for i, run in enumerate(runs):
-            if counts[i] > 1:  # the last block is moved back to fit, as DynamicSlice does by itself
+            if counts[i] > 1:  # DynamicSlice moves the last block back, so that it fits
                 position = core.binary("rem", index / core.product(counts[i + 1 :]), counts[i])
                 runs[i] = replace(run, start=position * run.size)
         pairs = list(zip(axes, runs, strict=True))
@@ -120,7 +131,7 @@ def _all(size: core.Size) -> tuple[_Run, ...]:
 
 
 def _merged(runs: tuple[_Run, ...]) -> tuple[_Run, ...]:
-    """One spelling for a part of an axis, so that a value which two paths need is computed once."""
+    """Gives a part of an axis one spelling, so that a value which two paths need is computed once."""
     merged: list[_Run] = []
     for is_whole, group in groupby(runs, lambda run: run.start is None):
         own = list(group)
@@ -133,7 +144,7 @@ def _shape(part: _Part) -> tuple[int, ...]:
 
 
 def _operand_parts(x: Value, part: _Part) -> Sequence[_Part] | None:
-    """What this part of `x` needs of each operand, or None if that is no part of the same kind."""
+    """The part of each operand that this part of `x` needs, or None if no `_Part` describes that."""
     is_cut = [any(run.start is not None for run in axis) for axis in part]
     match x:
         case Value(core.Elementwise(), operands):
@@ -178,7 +189,7 @@ def _operand_parts(x: Value, part: _Part) -> Sequence[_Part] | None:
 
 
 def _regrouped(runs: list[_Run], shape: core.Shape) -> Sequence[_Part] | None:
-    """The same factors as the axes of `shape`, if their borders line up."""
+    """Groups the runs into the axes of `shape`. Returns None if their borders do not line up."""
     part = []
     for size in core.static(shape):
         axis = []
@@ -197,7 +208,7 @@ def _regrouped(runs: list[_Run], shape: core.Shape) -> Sequence[_Part] | None:
 
 
 def _redone(x: Value, part: _Part, *operands: Value) -> Value:
-    """The op of `x`, on parts of its operands."""
+    """Computes a part of `x`, by applying its op to parts of its operands."""
     op = x.op
     if isinstance(op, core.Reshape | core.Broadcast):
         op = replace(op, shape=_shape(part))
@@ -214,7 +225,7 @@ def _cut(x: Value, part: _Part) -> Value:
 
 
 def _assembled(blocks: Value, runs: Sequence[_Run]) -> Value:
-    """With an axis for each run, and without what the last block of each repeats."""
+    """Joins stacked blocks into a tensor with an axis for each run, and drops what the last blocks repeat."""
     rank, counts = len(runs), [ceil_div(run.extent, run.size) for run in runs]
     blocks = core.reshape(blocks, (*counts, *(run.size for run in runs)))
     paired = core.transpose(blocks, [axis for i in range(rank) for axis in (i, rank + i)])

@@ -17,9 +17,10 @@ _MIN_SPLIT_BLOCK = 8  # the scales of shorter blocks would take more room than t
 
 @dataclass(frozen=True)
 class CodedMatrix:
-    """A weight, with all axes but its last merged. The fields mean what they do in `Dequantized`.
+    """A quantized weight as a matrix, with all axes but its last merged.
 
-    Each of `by_block` has an entry for each block, or else just one along an axis.
+    The fields mean what they do in `Dequantized`. Each tensor of `by_block` has an entry for each block, or
+    else just one along an axis.
     """
 
     codes: Value
@@ -40,7 +41,7 @@ class CodedMatrix:
 
     @property
     def code_type(self) -> DType | None:
-        """That of its codes, if they are 8-bit floats. Narrower floats have levels instead."""
+        """The type of the codes if they are 8-bit floats, and else None. Narrower floats have levels."""
         return self.codes.dtype if _is_small_float(self.codes) and self.bits == 8 else None
 
     def transposed(self) -> "CodedMatrix":
@@ -48,12 +49,15 @@ class CodedMatrix:
         return replace(self, codes=core.transpose(self.codes, (1, 0)), axis=1 - self.axis, by_block=by_block)
 
     def with_blocks_down(self, preferred: int) -> tuple["CodedMatrix", int]:
-        """With its blocks along axis 0, and which axis that was: `preferred`, if all blocks are alike."""
+        """The matrix turned so that its blocks run along axis 0, and the axis that they ran along before.
+
+        If all blocks are alike, they count as running along the axis `preferred`.
+        """
         matrix = replace(self, axis=preferred, block=self.shape[preferred]) if self.is_uniform else self
         return matrix.transposed() if matrix.axis else matrix, matrix.axis
 
     def fields(self, codes: Value) -> Value:
-        """Some of its codes, as int32 numbers from 0."""
+        """Converts some of this matrix's codes to int32 numbers that count from 0."""
         if _is_small_float(codes):
             return core.convert(core.bitcast(codes, _UINT4 if self.bits == 4 else UINT8), INT32)
         if dtypes.is_float(codes.dtype):
@@ -62,7 +66,10 @@ class CodedMatrix:
 
 
 def coded_matrix(x: Value) -> CodedMatrix | None:
-    """None unless `x` is made of stored codes of up to 8 bits, in blocks that its shape keeps whole."""
+    """Reads `x` as a quantized matrix.
+
+    Returns None unless `x` is made of stored codes of up to 8 bits, in blocks that its shape keeps whole.
+    """
     if x.node.varies or x.rank < 2 or not core.is_static(x.shape) or 0 in x.shape or x.dtype == FLOAT64:
         return None
     match x:
@@ -78,7 +85,10 @@ def coded_matrix(x: Value) -> CodedMatrix | None:
 
 
 def _keeps_values(x: Value, source: Value) -> bool:
-    """A cast between floats does, to the precision of its result, unless it follows an explicit rounding."""
+    """Whether the cast `x` keeps the values of `source`, to the precision of its result.
+
+    A cast between floats does, unless it follows an explicit rounding.
+    """
     return x.dtype in dtypes.STANDARD_FLOATS and source.op != core.Unary("rounded")
 
 
@@ -107,7 +117,7 @@ def _from_composite(meaning: Dequantized, codes: Value, *operands: Value) -> Cod
     if meaning.block_size and not is_uniform:
         block = min(int(meaning.block_size), int(codes.shape[axis]))
         parts = {name: core.reshape(x, (-1, x.shape[-1] if x.rank else 1)) for name, x in parts.items()}
-    else:  # an entry for each index along the axis makes each such slice one block
+    else:  # with a scale for each index along the axis, each slice across it is one block
         parts = {name: core.along(x, axis, 2) for name, x in parts.items()}
         axis, block = 1 - axis, int(codes.shape[1 - axis])
     return CodedMatrix(codes, meaning.bits, meaning.least, axis, block, parts, tables)
@@ -118,7 +128,10 @@ def _without_repeats(part: Value) -> Value:
 
 
 def _reshaped(matrix: CodedMatrix, width: int) -> CodedMatrix | None:
-    """With rows of another length. Blocks that run along the rows are split, if the new rows cut them."""
+    """The matrix with rows of length `width`, or None if its blocks do not allow that.
+
+    Blocks that run along the rows are split, if the new rows cut them.
+    """
     rows, old = matrix.shape
     if width == old:
         return matrix
@@ -150,7 +163,10 @@ class Packing:
 
 
 def packed(matrix: CodedMatrix) -> Packing:
-    """In the narrowest fields of which a block fills whole words. Failing that, rows name their block."""
+    """Packs the codes into words, in the narrowest fields of which a block fills whole words.
+
+    If there is no such width, a table of groups gives each row's block.
+    """
     rows, block, parts = matrix.shape[0], matrix.block, {**matrix.by_block, **matrix.tables}
     zeros = parts.get("zeros", core.full((1, 1), 0, FLOAT32))
     parts["zeros"] = core.convert(zeros, FLOAT32) - matrix.least

@@ -9,10 +9,11 @@ from onnx2jax.rewrite.rules import Site
 
 
 def fold_affine(node: Node, site: Site) -> Value | None:
-    """A 16-bit scale stays, since it may be there to keep the kernel within its range.
+    """Moves a per-channel scale into the kernel of the convolution before it, and merges added shifts.
 
-    BatchNormalization computes in float32. It folds into a 16-bit convolution where results are stored in
-    16 bits, since elsewhere it would cost a rounding of the kernel and save nothing.
+    A 16-bit scale stays, since it may be there to keep the kernel within its range. BatchNormalization
+    computes in float32. It folds into a 16-bit convolution where results are stored in 16 bits, since
+    elsewhere it would cost a rounding of the kernel and save nothing.
     """
     if node.outputs[0].dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
         return None
@@ -27,7 +28,7 @@ def fold_affine(node: Node, site: Site) -> Value | None:
 
 
 def _shifted_convolution(x: Value, site: Site) -> tuple[Value, Value | None] | None:
-    """The convolution that `x` is, and what is added to each channel, in the type of `x`."""
+    """Reads `x` as a convolution plus an optional shift per channel, which gets the type of `x`."""
     match x:
         case Value(core.Conv() | core.ConvTranspose(groups=1), (_, kernel)):
             return None if kernel.node.varies else (x, None)
@@ -47,7 +48,7 @@ def _scaled(conv: Value, scale: Value) -> Value:
 
 
 def _with_vector(node: Node, site: Site) -> tuple[Value, Value] | None:
-    """An operand that has no other use, and the vector of weights that the other repeats for each pixel."""
+    """Reads the operands as a tensor with no other use, and a vector of weights repeated for each pixel."""
     for operands in (node.inputs, node.inputs[::-1]):
         match operands:
             case x, Value(core.Broadcast(_, axes), (source,)) if site.used_once(x) and not source.node.varies:

@@ -23,7 +23,11 @@ def integer_products(node: Node, site: Site) -> Value | None:
 
 
 def _in_float(node: Node, summed: core.Shape, axes: tuple[int, int]) -> Value | None:
-    """It sums over axes of the sizes `summed`. The last, which may be split, is `axes` of the operands."""
+    """Computes an integer product or convolution in float32 pieces, or returns None if it cannot be exact.
+
+    `summed` has the sizes of the axes that it sums over. The last of them may be split, and `axes` says which
+    axis of each operand that is.
+    """
     op, operands = node.op, node.inputs
     largest = [max(1, *map(abs, core.value_range(x))) for x in operands]
     if max(largest) > _MAX_FACTOR or not core.is_static(summed) or 0 in summed:

@@ -34,7 +34,7 @@ def sink_transposes(node: Node, site: Site) -> Value | None:
 
 
 def _past_one(op: core.Op, x: Value, perm: Perm, rest: Sequence[Value]) -> Value | None:
-    """`op` on the transpose of `x`, as the transpose of an op on `x`."""
+    """Rewrites `op` on the transpose of `x` as the transpose of an op on `x`, if there is a rule for it."""
 
     def stored(items: Sequence[_T]) -> tuple[_T, ...]:
         return tuple(items[axis] for axis in _inverse(perm))
@@ -47,7 +47,7 @@ def _past_one(op: core.Op, x: Value, perm: Perm, rest: Sequence[Value]) -> Value
         case core.ArgReduce(name, axis):
             return core.transpose(core.apply(core.ArgReduce(name, perm[axis]), x), _dropped(perm, [axis]))
         case core.Softmax(axis) if axis == x.rank - 1 != perm[axis]:
-            return None  # the last axis is where it is fast
+            return None  # a softmax is fast only along the last axis
         case core.Softmax() | core.Cumulative() | core.DynamicSlice():
             op = replace(op, axis=perm[op.axis])
         case core.Gather(axis, batch=0) if len(rest) == 1 and rest[0].rank == 1:
@@ -76,7 +76,7 @@ def _dropped(perm: Perm, axes: Sequence[int]) -> Perm:
 
 
 def _transposed(x: Value, perm: Perm) -> Value:
-    """Undoes a transpose, or redoes a broadcast, rather than copy."""
+    """Transposes `x`, without a copy where it can merge with an earlier transpose or redo a broadcast."""
     source = x.inputs[0] if x.inputs else x
     if isinstance(x.op, core.Transpose):
         return _transposed(source, tuple(x.op.perm[axis] for axis in perm))
@@ -91,7 +91,10 @@ def _transposed(x: Value, perm: Perm) -> Value:
 
 
 def _shared_layout(operands: Sequence[Value]) -> Perm | None:
-    """That of most elements. On a tie, the newest operand's: it comes from the last product."""
+    """The transpose that most elements of the operands come through, or None if most come through none.
+
+    On a tie the newest operand decides, since it comes from the last product.
+    """
 
     def source(x: Value) -> Value:
         return x.inputs[0] if isinstance(x.op, core.Transpose) else x
@@ -106,7 +109,10 @@ def _shared_layout(operands: Sequence[Value]) -> Perm | None:
 
 
 def _reshaped(x: Value, perm: Perm, shape: Shape) -> Value | None:
-    """Possible when the axes that merge are neighbours in storage too."""
+    """Rewrites a reshape of the transpose of `x` as the transpose of a reshape of `x`.
+
+    Returns None unless the axes that merge are neighbours in storage too.
+    """
     old = [(perm[axis], x.shape[perm[axis]]) for axis in range(x.rank) if x.shape[perm[axis]] != 1]
     order = sorted(place for place, _ in old)
     places: list[int] = []  # for each new axis, where its block is stored

@@ -15,7 +15,7 @@ class OffsetBytes(NamedTuple):
 
     @property
     def zero(self) -> Value | None:
-        """The code that stands for 0, if there surely is one, and it is the same everywhere."""
+        """The code that stands for 0, or None unless it surely fits in int8 and is the same everywhere."""
         if self.offset.size != 1:
             return None
         low, high = core.value_range(code := -core.reshape(self.offset, ()))
@@ -28,7 +28,7 @@ class OffsetBytes(NamedTuple):
 
 
 def offset_bytes(x: Value, summed: tuple[int, ...]) -> OffsetBytes | None:
-    """If `x` was made from bytes, with an offset that is the same all along the axes `summed`."""
+    """Reads `x` as int8 codes plus an offset that is constant along the axes `summed`, or returns None."""
     found = _split(x) if x.dtype == INT32 else None
     return found if found and all(found.offset.shape[axis] == 1 for axis in summed) else None
 
@@ -55,7 +55,7 @@ def _split(x: Value) -> OffsetBytes | None:
 
 
 def _compact(x: Value) -> Value:
-    """With size 1 along the axes where `x` is only repeated."""
+    """`x` with size 1 along the axes where it is only repeated."""
     match x:
         case Value(Broadcast() as op, (source,)):
             return _unrepeated(op, _compact(source))
@@ -65,7 +65,7 @@ def _compact(x: Value) -> Value:
 
 
 def _unrepeated(op: Broadcast, x: Value) -> Value:
-    """With the rank of its broadcast, and size 1 along the new axes."""
+    """`x` with the rank that the broadcast `op` gives it, but with no element repeated."""
     sizes = dict(zip(op.axes, x.shape, strict=True))
     return core.apply(Broadcast(tuple(sizes.get(axis, 1) for axis in range(len(op.shape))), op.axes), x)
 

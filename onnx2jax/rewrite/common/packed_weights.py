@@ -76,7 +76,10 @@ def _dequantized_rows(matrix: CodedMatrix, index: Value, axis: int) -> Value:
 
 
 def _taken_fields(matrix: CodedMatrix, index: Value, axis: int) -> Value:
-    """From the file's own tensor where that holds a code in each element, and else from packed words."""
+    """Gathers the codes at `index` along `axis`, as int32 numbers that count from 0.
+
+    They come from the file's own tensor where that holds a code in each element, and else from packed words.
+    """
     source = matrix.codes
     while isinstance(source.op, core.Reshape | core.Transpose):
         source = source.inputs[0]

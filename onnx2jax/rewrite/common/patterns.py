@@ -28,7 +28,7 @@ def find(formula: Formula, x: Value) -> Match | None:
 
 
 def _matches(formulas: Sequence[Formula], values: Sequence[Value], found: Match) -> Iterator[Match]:
-    """Each way to extend `found`, so that each formula matches its value."""
+    """Yields each way to extend the match `found`, so that each formula matches its value."""
     if not formulas:
         yield found
         return

@@ -14,7 +14,10 @@ _MAX_EXPONENT = 14  # the reciprocal of such a power of two is a normal number e
 
 
 def use_reciprocals(node: Node, site: Site) -> Value | Declined | None:
-    """Applies to a power of two, whose reciprocal is exact, and to the scale inside attention or GELU."""
+    """Turns a division into a product with the reciprocal.
+
+    It applies to a power of two, whose reciprocal is exact, and to the scale inside attention or GELU.
+    """
     match node:
         case Node(Binary("div"), (_, Value(Broadcast(), (divisor,)))) if _is_power_of_two(divisor):
             return _by_reciprocal(node.op, node.inputs)

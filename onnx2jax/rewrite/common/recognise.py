@@ -35,7 +35,7 @@ _GELUS: dict[bool, Formula] = {
     for approximate, gate in _GATES.items()
 }
 
-# What exporters put between the products of attention, and how many such steps in a row.
+# The ops that exporters put between the products of attention, and the most that may come in a row.
 _STEPS = core.Elementwise | core.Reshape | core.Transpose | core.Concat | core.Slice | core.Pad
 _MAX_STEPS = 16
 
@@ -76,7 +76,7 @@ def _gelu(y: Value) -> Value | None:
 
 
 def _attention(y: Value, side: int, site: Site) -> Value | Declined | None:
-    """`y` is a product, whose operand `side` may be the probabilities."""
+    """Recognises the attention that ends in the product `y`, whose operand `side` is the probabilities."""
     op, probabilities, values = y.op, y.inputs[side], y.inputs[1 - side]
     softmax = _softmax_before(probabilities)
     first = softmax and _nearest(softmax.inputs[0], Dot)
@@ -100,7 +100,7 @@ def _attention(y: Value, side: int, site: Site) -> Value | Declined | None:
 
 
 def _softmax_before(x: Value) -> Node | None:
-    """An exponential stands for a softmax that is spelled in some other way."""
+    """The nearest softmax before `x`, or else an exponential, as in a softmax spelled some other way."""
     return _nearest(x, core.Softmax) or _nearest(x, core.Unary("exp"))
 
 

@@ -38,7 +38,7 @@ def _weighs_by_softmax(op: Op, operands: Sequence[Value]) -> bool:
 
 
 def _divided_late(op: Op, operands: Sequence[Value]) -> Value | None:
-    """The product of a softmax with the values, as that of its exponentials over their sum.
+    """Computes softmax(scores) @ values as the product of the exponentials, divided by their sum.
 
     A row that is wholly masked is NaN, as its softmax is, but puts no NaN into any gradient.
     Only derivatives guard against it, since a select here slows a whole transformer by a tenth.

@@ -25,11 +25,11 @@ from onnx2jax.rewrite.target import Target
 
 _Form: TypeAlias = Callable[[Conv, Value, Value, Shape], Value]
 
-_MAX_TERMS = 81  # of one compiled loop
-_MAX_PRODUCTS = 9  # of one convolution
+_MAX_TERMS = 81  # the most that one compiled loop adds up
+_MAX_PRODUCTS = 9  # the most matrix products that one convolution becomes
 _MAX_COPY = 2**23  # elements that a form may spread a tensor into
 _MAX_OPS_TO_STEP = 4
-_WINOGRAD = ("row_tiles", "small_tiles", "large_tiles", "side_by_side")  # the last may use the others
+_WINOGRAD = ("row_tiles", "small_tiles", "large_tiles", "side_by_side")  # side_by_side may use the tiles
 
 
 def choose_convolutions(node: Node, site: Site) -> Value | None:
@@ -67,7 +67,7 @@ def forms_for(target: Target) -> Mapping[str, _Form]:
 
 
 def _obvious(op: Conv, x: Value, kernel: Value, shape: Shape) -> str | None:
-    """The form that is best whatever the sizes are, or the only one that can be used."""
+    """The form that is best whatever the sizes are, or the only usable one. None if there is a choice."""
     if not core.is_static(kernel.shape) or 0 in (*kernel.shape, *x.shape, *shape):
         return "direct"
     if not dtypes.is_float(x.dtype):
@@ -180,7 +180,7 @@ def _feeds_step(y: Value, site: Site, depth: int = _MAX_OPS_TO_STEP) -> bool:
 
 
 def _in_best_form(target: Target, op: Conv, x: Value, kernel: Value) -> Value:
-    """A part of a convolution, or a gradient, in its cheapest form other than Winograd's.
+    """Computes a part of a convolution, or a gradient, in its cheapest form other than Winograd's.
 
     JAX would take seconds to transpose Winograd's steps.
     """

@@ -25,7 +25,7 @@ class Sizes:
     inputs: int
     outputs: int
     groups: int
-    overlaps: tuple[int, ...]  # at stride 1, for how many results of an image each tap lies inside it
+    overlaps: tuple[int, ...]  # for each tap, how many results see the image through it, at stride 1
 
     @property
     def read(self) -> int:

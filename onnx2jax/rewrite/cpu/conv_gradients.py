@@ -13,7 +13,10 @@ _FEW_CHANNELS = 4
 
 
 def with_fast_gradients(op: Conv, x: Value, kernel: Value, y: Value, convolve: Convolve) -> Value:
-    """`y` is the result of `op`, which is dense, or depthwise with one output for each channel."""
+    """Attaches the fast gradients to `y`, the result of `op` on `x` and `kernel`.
+
+    The convolution must be dense, or depthwise with one output for each channel.
+    """
     g, image, weights = (core.parameter(value.type) for value in (y, x, kernel))
     gradients = core.Bilinear(
         op,
@@ -32,7 +35,7 @@ def _by_input(op: Conv, shape: core.Shape, g: Value, kernel: Value, convolve: Co
         kernel = core.moveaxis(kernel, -1, -2)
         if max(op.strides) > 1 == max(op.dilations):
             return by_phases(core.ConvTranspose(op.strides, op.dilations, tuple(crops)), g, kernel, convolve)
-    for axis, stride in enumerate(op.strides, 1):  # zeros between the pixels
+    for axis, stride in enumerate(op.strides, 1):  # put zeros between the pixels
         spaced = core.pad_axis(core.unsqueeze(g, axis + 1), axis + 1, 0, stride - 1)
         g = core.reshape(spaced, core.replaced(g.shape, axis, g.shape[axis] * stride))
     pads = [(reaches[i] - low, reaches[i] - high - op.strides[i] + 1) for i, (low, high) in enumerate(crops)]
@@ -47,7 +50,7 @@ def _by_kernel(op: Conv, shape: core.Shape, g: Value, x: Value) -> Value:
     window, pixels = shape[:-2], range(g.rank - 1)
     x = pad_space(x, op.pads)
     rows = core.moveaxis(g, -1, 0)
-    if op.groups == 1 and shape[-2] <= _FEW_CHANNELS:  # too narrow for a product of its own
+    if op.groups == 1 and shape[-2] <= _FEW_CHANNELS:  # a tap is too narrow for a product of its own
         columns = copied_windows(op, x, window, g.shape[1:-1])
         return core.reshape(core.moveaxis(core.dot(rows, columns, (range(1, g.rank), pixels)), 0, 1), shape)
 

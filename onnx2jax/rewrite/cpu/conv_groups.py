@@ -10,9 +10,9 @@ from onnx2jax.core import Conv, Value, dtypes
 from onnx2jax.rewrite.cpu.conv_guards import guarded, is_finite
 from onnx2jax.rewrite.cpu.windows import Convolve, sum_in_runs, taps
 
-FEW_GROUPS = 4  # more would take too long to compile one by one
+FEW_GROUPS = 4  # more groups would take too long to compile one by one
 _MERGED_CHANNELS = 16
-_MIN_CHANNELS = 24  # in all groups; with fewer, merging does not repay its test
+_MIN_CHANNELS = 24  # in all groups together; with fewer, merging does not repay its test for NaN
 
 
 def merge_count(groups: int, inputs: int) -> int:
@@ -33,7 +33,7 @@ def _merged(op: Conv, kernel: Value) -> tuple[Conv, Value]:
 
 
 def by_groups(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve) -> Value:
-    """A loop of dense convolutions. Narrow groups are merged, unless a NaN would then cross between them."""
+    """Runs a loop of dense convolutions. Narrow groups are merged, unless a NaN would cross between them."""
     merged, blocks = _merged(op, kernel)
     y = _in_a_loop(merged, x, blocks, shape, convolve)
     if merged == op:
@@ -58,13 +58,13 @@ def _in_a_loop(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: C
 
 
 def side_by_side(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve) -> Value:
-    """A dense convolution for each of a few groups. Outside a loop, each has a kernel that is prepared."""
+    """Runs a dense convolution for each of a few groups, with no loop, so each kernel is prepared once."""
     parts = (core.split(y, [y.shape[-1] // op.groups] * op.groups, -1) for y in (x, kernel))
     return core.concat([convolve(replace(op, groups=1), *pair) for pair in zip(*parts, strict=True)], -1)
 
 
 def by_vectors_of_groups(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
-    """For many groups of very few channels: multiply-adds as in a depthwise one, with the groups last."""
+    """Computes many groups of very few channels by shifted multiply-adds, with the groups as last axis."""
     *window, inputs, _ = core.static(kernel.shape)
     x = core.moveaxis(core.reshape(x, (*x.shape[:-1], op.groups, inputs)), -2, -1)
     x = core.stored(core.pad(core.stored(x), [(0, 0), *op.pads, (0, 0), (0, 0)]))

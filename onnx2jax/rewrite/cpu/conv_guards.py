@@ -9,7 +9,7 @@ from collections.abc import Callable
 from onnx2jax import core
 from onnx2jax.core import Value
 
-# The largest pixel over the smallest. Activations of trained networks mostly stay below 20.
+# The limit on the ratio of the largest pixel to the smallest. In trained networks it mostly stays below 20.
 _MAX_CONTRAST = 64
 
 

@@ -13,7 +13,10 @@ from onnx2jax.core import Conv, Value
 
 
 class Overlap(NamedTuple):
-    """Along one axis, `size` results from `written` on see as many pixels from `read` on through `tap`."""
+    """The stretch of one axis where a tap of the kernel lies inside the image.
+
+    Through `tap`, the `size` results from `written` on see the `size` pixels from `read` on.
+    """
 
     tap: int
     read: int
@@ -22,7 +25,7 @@ class Overlap(NamedTuple):
 
 
 def overlaps(op: Conv, space: Sequence[int], window: Sequence[int]) -> list[tuple[Overlap, ...]]:
-    """At stride 1, for each tap that ever lies inside the image."""
+    """The overlaps along all axes, for each tap that ever lies inside the image. It assumes stride 1."""
 
     def along(size: int, taps: int, dilation: int, low: int, high: int) -> Iterator[Overlap]:
         results = size + low + high - (taps - 1) * dilation

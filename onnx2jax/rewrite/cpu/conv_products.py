@@ -6,10 +6,13 @@ from onnx2jax.rewrite.cpu.windows import copied_windows, pad_space, sum_in_runs,
 
 
 def _times_kernel(rows: Value, kernel: Value, shape: core.Shape) -> Value:
-    """The matrix has a row per output channel, so a 1×1 kernel is used as the file stores it."""
+    """Multiplies rows, each of which holds a window, by the kernel as a matrix.
+
+    The matrix has a row per output channel, so a 1×1 kernel is used as the file stores it.
+    """
     length = core.product(kernel.shape[:-1])
     rows = core.reshape(rows, (*shape[:-1], length))
-    # A kernel that is an input, such as one group's in a loop, would be turned each time.
+    # A kernel that is an input, such as one group's in a loop, would be transposed each time.
     if isinstance(kernel.op, core.Parameter):
         return rows @ core.reshape(kernel, (length, shape[-1]))
     matrix = core.reshape(core.moveaxis(kernel, -1, 0), (shape[-1], length))
@@ -17,7 +20,7 @@ def _times_kernel(rows: Value, kernel: Value, shape: core.Shape) -> Value:
 
 
 def patches(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
-    """For windows that do not overlap, such as 1×1 or a vision transformer's patches."""
+    """Convolves by one product where windows do not overlap, as with 1×1 or a transformer's patches."""
     x, split = pad_space(x, op.pads), [x.shape[0]]
     for axis, (width, stride, count) in enumerate(
         zip(kernel.shape, op.strides, shape[1:-1], strict=False), 1
@@ -33,7 +36,7 @@ def patches(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
 
 
 def im2col(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
-    """Copies each window into a row. It pays for few windows of many channels."""
+    """Copies each window into a row, and multiplies by the kernel. It suits few windows of many channels."""
     rows = copied_windows(op, pad_space(x, op.pads), kernel.shape[:-2], shape[1:-1])
     return _times_kernel(rows, kernel, shape)
 

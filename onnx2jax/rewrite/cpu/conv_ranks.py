@@ -10,7 +10,10 @@ _LONG_ROW = 1024
 
 
 def one_row(op: Conv, x: Value, kernel: Value, shape: core.Shape) -> Value:
-    """A sequence as an image one pixel high. Short ones are joined end to end: the kernel likes long rows."""
+    """Convolves a sequence as an image one pixel high.
+
+    The short sequences of a batch are joined end to end, since XLA's kernel is faster on long rows.
+    """
     if x.shape[0] != 1 and op.strides == (1,) and core.at_most(_LONG_ROW, x.shape[1]) is False:
         x = pad_space(x, op.pads)
         row = core.reshape(x, (1, -1, x.shape[-1]))
@@ -25,7 +28,7 @@ def _as_image(op: Conv, x: Value, kernel: Value) -> Value:
 
 
 def by_planes(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve) -> Value:
-    """A volume as a batch of planes, with a convolution for each plane of the kernel."""
+    """Convolves a volume as a batch of planes, with a convolution for each plane of the kernel."""
     x = pad_space(x, [op.pads[0], *[(0, 0)] * len(op.pads[1:])])
     inner = Conv(op.strides[1:], op.dilations[1:], op.pads[1:], op.groups)
     terms = []

@@ -10,12 +10,12 @@ from onnx2jax.rewrite.cpu.windows import pad_space
 
 
 def computed_outputs(outputs: int, lanes: int) -> int:
-    """With spare ones, where XLA would otherwise not use its fast kernel."""
+    """The number of output channels to compute, with spare ones where XLA's fast kernel needs more."""
     return outputs if outputs > SMALL_CHANNELS else SMALL_CHANNELS + lanes
 
 
 def by_joined_rows(op: Conv, x: Value, kernel: Value, shape: core.Shape, lanes: int) -> Value:
-    """For an image, with no dilation along its rows."""
+    """Convolves an image with its channels merged into its rows. It needs no dilation along the rows."""
     x, outputs = core.stored(pad_space(x, op.pads)), int(shape[-1])
     joined = Conv((op.strides[0], op.strides[1] * int(x.shape[-1])), (op.dilations[0], 1), ((0, 0), (0, 0)))
     kernel = core.reshape(kernel, (kernel.shape[0], -1, 1, outputs))

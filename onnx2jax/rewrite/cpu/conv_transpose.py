@@ -11,7 +11,10 @@ from onnx2jax.rewrite.cpu.windows import Convolve
 
 
 def by_phases(op: ConvTranspose, x: Value, kernel: Value, convolve: Convolve) -> Value:
-    """Gives output i * stride + p the taps p, p + stride and so on. It needs one group and no dilation."""
+    """Computes a transposed convolution, of one group and no dilation, as an ordinary one.
+
+    Output i * stride + p, which is in phase p, gets the taps p, p + stride and so on.
+    """
     *window, inputs, outputs = core.static(kernel.shape)
     rank, strides = len(window), op.strides
     lengths = [-(-width // stride) for width, stride in zip(window, strides, strict=True)]
@@ -31,10 +34,10 @@ def by_phases(op: ConvTranspose, x: Value, kernel: Value, convolve: Convolve) ->
 def _phases(
     x: Value, kernel: Value, reaches: Sequence[int], short: Sequence[int], convolve: Convolve
 ) -> Value:
-    """[batch, *space, *phases, outputs], from a kernel of [*taps, inputs, *phases, outputs].
+    """Convolves `x` with a kernel of [*taps, inputs, *phases, outputs].
 
-    Along each axis, the last `short` phases lack the first tap. They get a convolution of their own, since a
-    zero in its place would carry a NaN beyond its windows.
+    The result is [batch, *space, *phases, outputs]. Along each axis, the last `short` phases lack the first
+    tap. They get a convolution of their own, since a zero in its place would carry a NaN beyond its windows.
     """
     rank = len(reaches)
     for axis, count in enumerate(short):

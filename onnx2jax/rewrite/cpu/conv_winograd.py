@@ -22,7 +22,7 @@ _POINTS = np.array([0, 1, -1, 2, -0.5])  # and infinity; these keep the errors s
 
 
 def _powers(count: int, span: int = SPAN) -> Array:
-    """Evaluates a polynomial of `count` coefficients at each of `span` points."""
+    """The matrix that evaluates a polynomial of `count` coefficients at each of `span` points."""
     return np.vstack([np.vander(_POINTS[: span - 1], count, increasing=True), np.eye(count)[-1]])
 
 
@@ -35,7 +35,10 @@ def _mixed(factors: Array, xs: Sequence[Value]) -> Value:
 def _where_safe(
     op: Conv, x: Value, kernel: Value, spare: Sequence[core.Size], tiled: Callable[[Value], Value]
 ) -> Value:
-    """`tiled` of the padded image, which has `spare` more pixels at each end, or else the direct sum."""
+    """Applies `tiled` to the padded image if Winograd's method is safe for it, and else convolves directly.
+
+    The image is padded by `spare` more pixels at the end of each axis, to fill the last tiles.
+    """
     real = tuple(slice(low, low + size) for (low, _), size in zip(op.pads, x.shape[1:], strict=False))
     pads = [(low, high + more) for (low, high), more in zip(op.pads, spare, strict=True)]
     counts = op.infer(x.type, kernel.type).shape[:-1]
@@ -48,7 +51,7 @@ def _where_safe(
 
 
 def by_row_tiles(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve) -> Value:
-    """Tiles the first spatial axis, which must have stride 1, no dilation and fewer than SPAN taps.
+    """Uses Winograd's method on the first spatial axis: stride 1, no dilation and fewer than SPAN taps.
 
     Each product is a convolution over the other axes, so a large image is copied less than by square tiles.
     """
@@ -85,7 +88,7 @@ def _spread(factors: Array, xs: Sequence[Value], axis: int) -> Value:
 
 
 def by_square_tiles(op: Conv, x: Value, kernel: Value, shape: core.Shape, span: int) -> Value:
-    """Tiles both axes of an image, which must have stride 1, no dilation and fewer than `span` taps.
+    """Uses Winograd's method on both axes of an image: stride 1, no dilation and fewer than `span` taps.
 
     All products are then one batch of matrix products.
     """

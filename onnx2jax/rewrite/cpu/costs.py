@@ -8,43 +8,43 @@ from typing import NamedTuple
 
 from onnx2jax.rewrite.target import Target
 
-SMALL_CHANNELS = 16  # XLA has another, slower kernel for a convolution with no more on either side
-UNCACHED_WEIGHT = 2**19  # a smaller one, as in a recurrent step, is packed in cache at little cost
+SMALL_CHANNELS = 16  # XLA has another, slower kernel if neither inputs nor outputs have more channels
+UNCACHED_WEIGHT = 2**19  # a smaller weight, as in a recurrent step, is packed in cache at little cost
 
-STEP = 0.34  # of a compiled loop
+STEP = 0.34  # the overhead of one step of a compiled loop
 _LOOP_START = 0.87
 _LIBRARY_START = 2.0
 _CONVOLUTION_START = 2.9
 _PRODUCT_START = 0.66  # for each product of a batch
-_WAKE = 35.0  # another core
-_PRODUCT_SHARE = 190.0  # XLA gives a core no less of a product than this
+_WAKE = 35.0  # waking another core
+_PRODUCT_SHARE = 190.0  # the least time of a product that XLA gives to one core
 
-_FETCH = 0.25  # an element of a weight, which the other layers have pushed out of the caches
+_FETCH = 0.25  # reading an element of a weight, which the other layers have pushed out of the caches
 _WRITE = 0.17
-_SPILL = 0.35  # more, for a tensor that does not stay in cache
+_SPILL = 0.35  # added to _WRITE for a tensor that does not stay in cache
 _TERM = 0.36  # one vector's load and multiply-add in a loop
-_SHUFFLE = 0.81  # an element that a transpose moves
-_COPY = 0.22  # an element of a gather's row
+_SHUFFLE = 0.81  # moving an element in a transpose
+_COPY = 0.22  # copying an element of a gather's row
 _TALL = 1.08  # how much slower a product is with its weight on the left
 _WINDOW = 1.1  # how much slower a convolution multiplies than a product
-_SMALL_KERNEL = 3.0  # and how much slower again, with few channels
+_SMALL_KERNEL = 3.0  # how much slower again a convolution of few channels is
 _SHORT_RUN = 1.0  # starting on a run of inputs costs as much as this many of them
-_SHORT_ROW = 3.5  # and starting on a row of an image, as this many pixels
+_SHORT_ROW = 3.5  # starting on a row of an image costs as much as this many pixels
 _FAULT = 0.24  # an element of scratch memory that the system must map afresh
-_MAPPED_BYTES = 24 * 2**20  # glibc does that on every call above 32 MB, and the other layers need some too
+_MAPPED_BYTES = 24 * 2**20  # glibc maps afresh on every call above 32 MB, and other layers need some too
 _LONG_STRIPS = 2**18  # a matrix of fewer elements stays in cache, however it is walked
 
 
 class _Rates(NamedTuple):
     """The constants that differ between processors."""
 
-    shared: float  # XLA gives a core no less of a loop or a convolution than this
+    shared: float  # the least time of a loop or a convolution that XLA gives to one core
     multiply: float  # one vector instruction of a product
     pack: float  # an element of a right operand, which XLA copies into its own layout on every call
-    turn: float  # more, if the operand has a row for each output
-    strips: float  # more, if it is large and has a row for each input, so that it is read in narrow strips
-    lookup: float  # a row of a gather
-    fused_copy: float  # an element of that row, where XLA computes it again
+    turn: float  # added to `pack` if the operand has a row for each output
+    strips: float  # added to `pack` if it is large and has a row for each input, so is read in narrow strips
+    lookup: float  # finding a row of a gather
+    fused_copy: float  # an element of a gather's row, where XLA computes it again
 
 
 _RATES = {  # by lanes: fitted on an AMD EPYC with AVX2, and on one with AVX-512
@@ -71,7 +71,7 @@ def time_to_fetch_weight(target: Target, elements: int) -> float:
 
 
 def scratch(elements: int) -> float:
-    """Of the tensors that a form holds at once."""
+    """The time to map fresh memory for the `elements` that a form holds at once, or 0 if they are few."""
     return elements * _FAULT / 1000 if 4 * elements > _MAPPED_BYTES else 0
 
 
@@ -86,7 +86,7 @@ def product(target: Target, rows: int, inner: int, columns: int, count: int = 1)
 
 
 def layer(target: Target, rows: int, inner: int, columns: int, count: int = 1) -> dict[str, float]:
-    """A product by a weight, for each place and layout of the weight that may be the best."""
+    """The time of a product by a weight, for each side and layout of the weight that may be the best."""
     size, read = inner * columns, time_to_fetch_weight(target, count * inner * columns)
     rates, right = _RATES[target.lanes], product(target, rows, inner, columns, count)
 
@@ -105,7 +105,7 @@ def layer(target: Target, rows: int, inner: int, columns: int, count: int = 1) -
 
 
 def convolution(target: Target, pixels: int, width: int, taps: int, inputs: int, outputs: int) -> float:
-    """It works on one row of `width` pixels at a time."""
+    """The time of XLA's convolution kernel, which works on one row of `width` pixels at a time."""
     rates, steps = _RATES[target.lanes], pixels * (1 + _SHORT_ROW / width) * taps * (inputs + _SHORT_RUN)
     work = steps * _vectors(target, outputs) * rates.multiply * _WINDOW
     work *= _SMALL_KERNEL if max(inputs, outputs) <= SMALL_CHANNELS else 1
@@ -114,7 +114,7 @@ def convolution(target: Target, pixels: int, width: int, taps: int, inputs: int,
 
 
 def loop(target: Target, rows: int, width: int, terms: int = 1) -> float:
-    """It fills rows of `width` neighbouring elements, each with a sum of `terms`."""
+    """The time of a loop that fills rows of `width` neighbouring elements, each with a sum of `terms`."""
     work = rows * (_vectors(target, width) + width % target.lanes / 4) * terms * _TERM
     return _LOOP_START + _on_cores(target, work + _stored(target, rows * width))
 
@@ -130,5 +130,5 @@ def shuffle(target: Target, elements: int) -> float:
 
 
 def vector_product(target: Target, elements: int, parts: int) -> float:
-    """Of one row by a weight. Each part may get a core of its own."""
+    """The time to multiply one row by a weight that is cut into `parts`, each of which may get a core."""
     return (parts - 1) * _WAKE + elements * _FETCH / 1000 / min(parts, target.cores)

@@ -8,12 +8,15 @@ from onnx2jax import core
 from onnx2jax.core import Binary, Broadcast, Dot, Node, Transpose, Value
 from onnx2jax.rewrite.rules import Site
 
-_FEW_QUERIES = 16  # one token's, for the heads that share a key
-_MANY_KEYS = 4  # times as many
+_FEW_QUERIES = 16  # enough for one token's queries in all the heads that share a key
+_MANY_KEYS = 4  # there must be at least this many keys for each query
 
 
 def few_queries(node: Node, site: Site) -> Value | None:
-    """The left operand is read in place, so the keys go there. A scale on them moves to the queries."""
+    """Swaps the operands of a product of few queries and many keys, since the left one is read in place.
+
+    A scale on the keys moves to the queries.
+    """
     match node:
         case Node(Dot(((summed,), (axis,)), (batch, paired)) as op, (queries, keys)) if (
             batch == paired == tuple(range(keys.rank - 2))

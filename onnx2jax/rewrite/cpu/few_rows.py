@@ -16,7 +16,7 @@ from onnx2jax.rewrite.cpu import costs
 from onnx2jax.rewrite.rules import Site
 from onnx2jax.rewrite.target import Target
 
-_FEW_ROWS = 256  # with more, packing is too small a share to be worth a second copy of the weight
+_FEW_ROWS = 256  # with more rows, packing is too small a share to be worth a second copy of the weight
 _LARGE_WEIGHT = 2**14
 
 
@@ -30,7 +30,7 @@ def few_rows(node: Node, site: Site) -> Value | None:
 
 
 def is_layer(op: Dot, x: Value, weight: Value) -> bool:
-    """Whether rows of data meet a matrix of weights, or each of a stack of them, at fixed sizes."""
+    """Whether the product multiplies rows of data by a weight matrix, or a stack of them, at fixed sizes."""
     if not x.node.varies or weight.node.varies or not core.is_static(x.shape + weight.shape):
         return False
     return weight.rank == 2 + len(op.batch[0]) and op.contract[0] == (x.rank - 1,)
@@ -62,13 +62,16 @@ def product_choice(target: Target, op: Dot, x: Value, weight: Value) -> Choice:
 
 
 def _weight_right(op: Dot, x: Value, weight: Value, from_end: int) -> Value:
-    """With the axis that is summed over at that place. Which one packs faster depends on the processor."""
+    """Multiplies with the weight on the right, and its summed axis at position `-from_end`.
+
+    Which position packs faster depends on the processor.
+    """
     (summed, (axis,)), place = op.contract, weight.rank - from_end
     return core.apply(replace(op, contract=(summed, (place,))), x, core.moveaxis(weight, axis, place))
 
 
 def _weight_left(op: Dot, x: Value, weight: Value) -> Value:
-    """The rows become the vector axis."""
+    """Multiplies with the weight on the left, where it is read in place. The rows become the vector axis."""
     weight, last = core.moveaxis(weight, op.contract[1][0], -1), weight.rank - 1
     rows = core.reshape(x, (*weight.shape[:-2], -1, x.shape[-1]))
     product = core.stored(core.apply(replace(op, contract=((last,), (last,))), weight, rows))
@@ -90,7 +93,10 @@ def _halved(weight: Value, op: Dot, may_copy: bool) -> tuple[Value, int]:
 
 
 def _by_halves(op: Dot, x: Value, weight: Value, may_copy: bool) -> Value:
-    """One row, as in a decode step, is bound by reading the weight, which XLA shares out only for a batch."""
+    """Multiplies one row, as in a decode step, by the two halves of the weight as a batch.
+
+    The time goes on reading the weight, which XLA shares out among cores only for a batch.
+    """
     (weight, axis), row, shape = _halved(weight, op, may_copy), core.flatten(x), (*x.shape[:-1], -1)
     halves, batch = core.reshape(weight, (2, -1, weight.shape[1])), ([0], [0])
     if axis == 1:

@@ -54,7 +54,7 @@ def store_appended(node: Node, site: Site) -> Value | None:
 def repeat_broadcasts(node: Node, site: Site) -> Value | None:
     """Gives each user its own broadcast of, say, an attention mask. XLA would store a shared one in full.
 
-    Each broadcasts a barrier on the one before's source, so that nothing merges them again.
+    The source of each copy lies behind one more barrier than the last, so that nothing merges them again.
     """
 
     def own(x: Value) -> Value:

@@ -10,11 +10,14 @@ from onnx2jax.rewrite.rules import Site
 from onnx2jax.rewrite.target import Target
 
 _FEW_ROWS = 32  # a short prompt then uses the copy of the weights that the steps use
-_MIN_WEIGHT = 2**16  # a smaller one may be an adapter, whose training would then copy all the others
+_MIN_WEIGHT = 2**16  # a smaller weight may be an adapter, whose training would then copy all the others
 
 
 def join_products(node: Node, site: Site) -> Value | None:
-    """The cores then wait for each other only once, and also share a weight that is too small alone."""
+    """Replaces the products of the same few rows with one product by their concatenated weights.
+
+    The cores then wait for each other only once, and also share a weight that is too small alone.
+    """
     if not site.target.keeps_weights or (own := _weight_of(node)) is None:
         return None
     x = node.inputs[0]
@@ -30,7 +33,7 @@ def join_products(node: Node, site: Site) -> Value | None:
 
 
 def _weight_of(node: Node) -> tuple[Value, int] | None:
-    """With its axis that is summed over, if the node multiplies a few rows by it."""
+    """The weight that the node multiplies a few rows by, and its summed axis. None for any other node."""
     match node:
         case Node(Dot((_, (axis,)), ((), ()), None) as op, (x, weight)) if is_layer(op, x, weight):
             is_few = 0 < x.size <= _FEW_ROWS * x.shape[-1]
@@ -44,7 +47,7 @@ def _names(found: tuple[Value, int]) -> list[str]:
 
 
 def _pays(target: Target, sizes: Sequence[int]) -> bool:
-    """It takes a copy of the weights, so it must save a tenth of one row's time."""
+    """Whether joining weights of these sizes saves a tenth of one row's time, to justify copying them."""
 
     def time(size: int) -> float:
         return min(costs.vector_product(target, size, parts) for parts in (1, 2))

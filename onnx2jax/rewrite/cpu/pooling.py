@@ -7,7 +7,7 @@ from onnx2jax.core import Node, ReduceWindow, Value, dtypes
 from onnx2jax.rewrite.cpu.windows import taps
 from onnx2jax.rewrite.rules import Site
 
-_MAX_TAPS = 27  # each is a term of the compiled loop
+_MAX_TAPS = 27  # each position in the window is a term of the compiled loop
 _SHORT_SUM = 4
 _MANY_SUMS = 2**12
 
@@ -27,7 +27,7 @@ def pool_by_slices(node: Node, site: Site) -> Value | None:
 
 
 def short_sums(node: Node, site: Site) -> Value | None:
-    """For a sum of a few branches or experts, which XLA's reduction takes several times as long over."""
+    """Adds up a few branches or experts as slices, since XLA's reduction takes several times as long."""
     match node:
         case Node(core.Reduce("sum", (axis,)), (x,)) if x.dtype == dtypes.FLOAT32 and node.varies:
             if x.shape[axis] in range(2, _SHORT_SUM + 1) and core.at_most(_MANY_SUMS, node.outputs[0].size):
@@ -36,5 +36,5 @@ def short_sums(node: Node, site: Site) -> Value | None:
 
 
 def _first_greatest(a: Value, b: Value) -> Value:
-    """Unlike a maximum, it gives the whole gradient to the first of equals, as the plain form does."""
+    """A maximum that gives the whole gradient to the first of equals, as the plain form of a pool does."""
     return core.where((a >= b) | core.is_nan(a), a, b)

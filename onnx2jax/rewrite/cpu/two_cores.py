@@ -13,12 +13,12 @@ from onnx2jax.rewrite.rules import Site
 
 _FEW_RESULTS = 2 * 256**2
 _MIN_WORK = 2e6  # multiplications; fewer take no longer than waking a core
-_MAX_WORK = 3e7  # XLA shares out more by itself
-_THIN = 8  # with no more on any side, the time goes on memory and not on multiplying
+_MAX_WORK = 3e7  # XLA shares out a larger product by itself
+_THIN = 8  # if any side is this short, the time goes on memory and not on multiplying
 
 
 def on_two_cores(node: Node, site: Site) -> Value | None:
-    """With AVX-512 such a product is over too soon to gain by it."""
+    """Halves a small product into a batch of two. Not with AVX-512, where it ends too soon to gain."""
     target = site.target
     if target.cores < 2 or target.lanes > 8 or not (target.shares_batches and target.keeps_weights):
         return None
@@ -45,7 +45,10 @@ def _batched(op: Dot, axis: int) -> Dot:
 
 
 def _by_rows(op: Dot, rows: Value, weight: Value, axis: int) -> Value:
-    """A stack is prepared once, where a broadcast would be stored on every call."""
+    """Multiplies the two halves of the rows as a batch, by a stack of two copies of the weight.
+
+    A stack is prepared once, where a broadcast would be stored on every call.
+    """
     halves = core.reshape(rows, (2, -1, rows.shape[1]))
     return core.apply(_batched(op, axis), halves, core.stack([weight, weight], 0))
 

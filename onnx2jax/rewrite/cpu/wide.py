@@ -15,7 +15,7 @@ _GROUP = 32
 
 
 def share_slices(node: Node, site: Site) -> Value | None:
-    """Hides where each piece starts, so that pieces of one size are the same kernel."""
+    """Hides where each of a tensor's many slices starts, so that those of one size are the same kernel."""
     match node:
         case Node(Slice(starts, sizes), (x,)) if (
             x.node.varies and len(users := site.users.get(x, ())) >= _MANY
@@ -33,7 +33,7 @@ def share_slices(node: Node, site: Site) -> Value | None:
 
 
 def _cut_axis(op: core.Op, x: Value) -> int | None:
-    """The one axis along which it takes a run of elements, if that is all that it does."""
+    """The axis along which `op` slices a run of elements from `x`, or None if it does anything else."""
     if (
         not isinstance(op, Slice)
         or set(op.steps) != {1}
@@ -45,7 +45,10 @@ def _cut_axis(op: core.Op, x: Value) -> int | None:
 
 
 def _hidden(numbers: Sequence[int]) -> Sequence[Value]:
-    """From a branch, since JAX 0.10 would fuse a constant into its user even past a barrier."""
+    """The numbers as values that XLA cannot fold.
+
+    They come from a branch, since JAX 0.10 would fuse a constant into its user even past a barrier.
+    """
     return core.cond(
         core.stored(core.constant(True)),
         lambda: [core.constant(n, dtypes.INT32) for n in numbers],

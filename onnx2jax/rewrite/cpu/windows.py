@@ -22,7 +22,10 @@ def pad_space(x: Value, pads: Sequence[tuple[Size, Size]]) -> Value:
 def taps(
     x: Value, window: Sequence[Size], strides: Sequence[int], dilations: Sequence[int], counts: Sequence[Size]
 ) -> Iterator[Value]:
-    """For each position in the window, what `counts` windows see there. Entries are for all axes."""
+    """Yields a slice of `x` for each position in the window: what each of `counts` windows sees there.
+
+    The sequences have an entry for every axis of `x`.
+    """
     for position in itertools.product(*map(range, window)):
         starts = tuple(i * dilation for i, dilation in zip(position, dilations, strict=True))
         yield core.apply(core.Slice(starts, tuple(counts), tuple(strides)), x)
@@ -41,7 +44,7 @@ def _window_positions(
     dilations: Sequence[int],
     counts: Sequence[Size],
 ) -> Array:
-    """[windows, positions in a window]: indices into the flattened `space`."""
+    """The indices of each window's pixels in the flattened `space`, as [windows, positions in a window]."""
     corners, offsets = np.zeros(1, np.int32), np.zeros(1, np.int32)
     for size, width, stride, dilation, count in zip(space, window, strides, dilations, counts, strict=True):
         corners = np.add.outer(corners * int(size), np.arange(int(count)) * stride).ravel()
@@ -50,7 +53,10 @@ def _window_positions(
 
 
 def copied_windows(op: Conv, x: Value, window: Sequence[Size], counts: Sequence[Size]) -> Value:
-    """From a padded [batch, *space, channels] to [batch, *counts, a window's pixels × channels]."""
+    """Copies each window of a padded [batch, *space, channels] into a row.
+
+    The result is [batch, *counts, a window's pixels × channels].
+    """
     positions = _window_positions(x.shape[1:-1], window, op.strides, op.dilations, counts)
     pixels = core.reshape(core.stored(x), (x.shape[0], core.product(x.shape[1:-1]), x.shape[-1]))
     copies = core.gather(pixels, [core.constant(positions, dtypes.INT32)], 1, in_range=True)

@@ -10,4 +10,4 @@ REWRITES: Mapping[str, Sequence[Rewrite]] = {
     "forms": (attention_in_memory,),
     "integers": (integer_convolutions, int8_products),
 }
-NEEDED: Sequence[Rewrite] = (integer_convolutions,)  # for a program to run at all
+NEEDED: Sequence[Rewrite] = (integer_convolutions,)  # a program cannot run without these

@@ -19,11 +19,14 @@ def int8_products(node: Node, site: Site) -> Value | None:
 
 
 def _corrected(op: Dot, a: OffsetBytes, b: OffsetBytes) -> Value:
-    """For K terms of (p + c)(q + d), the sum is Σpq + d·Σp + c·(Σq + Kd)."""
+    """Multiplies the int8 codes, and adds the terms that their offsets contribute.
+
+    For K terms of (p + c)(q + d), the sum is Σpq + d·Σp + c·(Σq + Kd).
+    """
     y = core.apply(replace(op, dtype=INT32), a.codes, b.codes)
 
     def placed(x: Value, side: int) -> Value:
-        """From the axes of an operand, whose summed ones have size 1, to those of the result."""
+        """Moves the axes of an operand, whose summed ones have size 1, to their places in the result."""
         batch, summed = op.batch[side], op.contract[side]
         free = core.without(range(x.rank), batch + summed)
         others = (1,) * (y.rank - len(batch) - len(free))
@@ -41,7 +44,7 @@ def _corrected(op: Dot, a: OffsetBytes, b: OffsetBytes) -> Value:
 
 
 def integer_convolutions(node: Node, site: Site) -> Value | None:
-    """Copies each window into a row, and multiplies the rows by the kernel.
+    """Computes an integer convolution as a product: it copies each window into a row, to meet the kernel.
 
     A GPU has no convolution that gives int32, so this runs also without optimization. One in floats would not
     be exact there, since cuDNN may pick Winograd's method or a Fourier transform.
@@ -56,7 +59,7 @@ def integer_convolutions(node: Node, site: Site) -> Value | None:
 
 
 def _by_groups(op: Conv, x: Value, kernel: Value, counts: core.Shape) -> Value:
-    """[groups, batch, *counts, a group's outputs]."""
+    """The convolution as a product for each group, of shape [groups, batch, *counts, a group's outputs]."""
     window, last = kernel.shape[:-2], x.rank - 1
     length, outputs = core.product(kernel.shape[:-1]), kernel.shape[-1] // op.groups
     product = Dot(((x.rank,), (0,)), ((last,), (1,)))
@@ -64,7 +67,7 @@ def _by_groups(op: Conv, x: Value, kernel: Value, counts: core.Shape) -> Value:
     def matrices(kernel: Value) -> Value:
         return core.reshape(kernel, (length, op.groups, outputs))
 
-    if op.groups > 1 and kernel.shape[-2] == 1:  # too narrow for a matrix unit, and one fused loop this way
+    if op.groups > 1 and kernel.shape[-2] == 1:  # depthwise: too narrow for a matrix unit, so use one loop
         terms = _rows(op, x, 0, window, counts)[..., None] * core.moveaxis(matrices(kernel), 0, 1)
         return core.moveaxis(core.reduce_sum(terms, -2), -2, 0)
     a, b = offset_bytes(x, tuple(range(x.rank))), offset_bytes(kernel, tuple(range(last)))
@@ -79,7 +82,10 @@ def _by_groups(op: Conv, x: Value, kernel: Value, counts: core.Shape) -> Value:
 
 
 def _rows(op: Conv, x: Value, fill: Value | int, window: core.Shape, counts: core.Shape) -> Value:
-    """[batch, *counts, groups, a window's pixels × a group's channels]. It takes one axis at a time."""
+    """Copies each window into a row, one axis at a time.
+
+    The result is [batch, *counts, groups, a window's pixels × a group's channels].
+    """
     x = core.pad(x, [(0, 0), *op.pads, (0, 0)], fill)
     x = core.reshape(x, (*x.shape[:-1], op.groups, x.shape[-1] // op.groups))
     for i in reversed(range(len(window))):
