@@ -97,7 +97,7 @@ class _Finder:
                 yield Product(weight, node.outputs[0], node.inputs[0], core.TensorType(scales.dtype, shape))
 
     def _rescaled(self, node: OnnxNode) -> Iterator[Product]:
-        """Finds, from its Mul, the layer of DynamicQuantizeLinear, MatMulInteger, Cast and Mul."""
+        """Yields the product of a chain of DynamicQuantizeLinear, MatMulInteger, Cast and the Mul `node`."""
         cast = self._maker(node.inputs[0], "Cast")
         product = cast and self._maker(cast.inputs[0], "MatMulInteger")
         scales = self._maker(node.inputs[1], "Mul")
@@ -128,7 +128,10 @@ def _is_float_matrix(x: core.Value) -> bool:
 
 
 def _fixed_values(program: Program, nodes: list[OnnxNode]) -> dict[str, core.Value]:
-    """The values of static shape, with those that subgraphs make of weights alone, for their types."""
+    """The graph's values of static shape, and those that subgraphs make of weights alone, by name.
+
+    Only their types are needed.
+    """
     items = program.expand_symbolic().items
     known, chain = set(items), []
     for node in nodes:

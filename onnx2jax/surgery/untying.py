@@ -23,7 +23,7 @@ from onnx2jax.surgery.statistics import NORM, before, is_statistic
 
 @dataclass(frozen=True)
 class Untie:
-    """Adds weights. One that has the name of a node's output takes that node's place."""
+    """A change that adds weights. One that has the name of a node's output takes that node's place."""
 
     weights: tuple[tuple[str, str], ...]  # a tensor's name, and its weight's
     # A node's number, a position, and the tensor to use there.
@@ -50,9 +50,9 @@ _Found: TypeAlias = tuple[Untie, dict[str, str]]  # with the weight that each ne
 def untied(
     model: OnnxModel, arrays: Mapping[str, Array], *, every_batch_norm: bool
 ) -> tuple[OnnxModel, dict[str, Array]]:
-    """Parts what a file from PyTorch shows to be merged.
+    """Gives a weight of its own to each tensor that a file from PyTorch shows to have been merged.
 
-    With `every_batch_norm`, it also parts what is shared by BatchNormalization nodes in any file.
+    With `every_batch_norm`, it also separates what BatchNormalization nodes share in any file.
     """
     arrays, notes = dict(arrays), Notes(model)
     finders: list[Callable[[OnnxModel], _Found]] = []
@@ -69,9 +69,9 @@ def untied(
 
 
 def _copies(model: OnnxModel) -> dict[str, str]:
-    """From each result of an Identity of a weight to that weight.
+    """Maps each result of an Identity of a weight to that weight.
 
-    The TorchScript exporter stores one of several equal tensors, and keeps the others' names so.
+    The TorchScript exporter stores one of several equal tensors, and keeps the others' names as Identities.
     """
     makers = {y: node for node in model.graph.nodes if node.operator == "Identity" for y in node.outputs}
     origins = {y: before(y, makers, "Identity") for y in makers}
@@ -138,7 +138,7 @@ class _Trace:
         self._state = {x.argument: name for name, x in notes.state.items()}
 
     def owner(self, use: Use, may_be_untrained: bool) -> str | ModulePath:
-        """The name of the tensor that PyTorch had at this input, or else the module whose own it was."""
+        """The name of the tensor that PyTorch had at this input, or else the module that it belonged to."""
         node, stored, notes = use.node, use.node.inputs[use.position], self._notes
         arguments = traced_arguments(node)
         given = [self._state[x] for x in arguments if x in self._state]
