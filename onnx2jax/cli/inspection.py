@@ -24,8 +24,9 @@ from onnx2jax.cli.flops import count_flops
 from onnx2jax.core import DynamicShapeError, Error, UnsupportedError
 from onnx2jax.core.dtypes import dtype_name
 from onnx2jax.expand.nodes import check_supported, operator_of
+from onnx2jax.load_arguments import checked_outputs
 from onnx2jax.reader import Declared, read_model
-from onnx2jax.runtime.options import Options, checked_outputs
+from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.specs import TensorSpec
 from onnx2jax.surgery.summary import Summary, summarize

@@ -111,7 +111,7 @@ class Planner:
         raise Undecided("a size depends on a value that cannot be read here")
 
     def _edit(self, name: str, item: Item) -> Value:
-        """Passes a tensor to the call's function between two steps, so that neither depends on what it does."""
+        """Hands a tensor to the call's function between two steps, so neither depends on what it does."""
         if not isinstance(item, Value):
             raise InputError(f'cannot edit "{name}": it is a sequence, an optional or a map, not a tensor')
         given = self._program.options.at_edge(name, item)
