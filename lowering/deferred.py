@@ -30,7 +30,9 @@ class Use(NamedTuple):
 
     platform: Platform
     for_gradients: bool = False
-    is_export: bool = False  # set only if the Deferred has `watches_exports`
+    # These two are set only if the Deferred has `watches_program`.
+    is_export: bool = False
+    is_partitioned: bool = False  # whether the program runs on several devices
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -43,7 +45,7 @@ class Deferred:
     # Whether derivatives may trace it into the caller's program. JAX then keeps what the backward pass needs.
     # Otherwise that pass repeats the forward one, and XLA merges the two where they are in one program.
     opens: bool = False
-    watches_exports: bool = False
+    watches_program: bool = False
 
     def __call__(self, *arrays: ArrayLike) -> list[jax.Array]:
         own, operands = replace(self, x64=self.x64 or jax.enable_x64.value), list(map(_operand, arrays))
@@ -76,11 +78,17 @@ def _types(*_: object, deferred: Deferred, jaxpr: ClosedJaxpr) -> tuple[object, 
     return jaxpr.out_avals, jaxpr.effects
 
 
+def use_of(platform: Platform, ctx: mlir.LoweringRuleContext) -> Use:
+    """The use of the program that is being lowered."""
+    module = ctx.module_context
+    is_partitioned = getattr(module.axis_context, "num_devices", None) != 1  # `shard_map` has a mesh instead
+    return Use(platform, is_export=module.lowering_parameters.for_export, is_partitioned=is_partitioned)
+
+
 def _lower(
     platform: Platform, ctx: mlir.LoweringRuleContext, *operands: Any, deferred: Deferred, jaxpr: ClosedJaxpr
 ) -> Any:
-    is_export = deferred.watches_exports and ctx.module_context.lowering_parameters.for_export
-    use = Use(platform, is_export=is_export)
+    use = use_of(platform, ctx) if deferred.watches_program else Use(platform)
 
     def function(*arrays: jax.Array) -> Arrays:
         traced: Callable[..., Arrays] = jaxpr_as_fun(jaxpr)

@@ -20,6 +20,7 @@ class Target:
     keeps_barriers: bool = True  # whether `core.stored` keeps XLA from fusing two loops into one
     shares_batches: bool = True  # whether batching products costs no speed, and uses all cores
     keeps_weights: bool = True  # whether a rearranged weight is made once, and not on every call
+    is_partitioned: bool = False  # whether the program runs on several devices
     tuner: Tuner | None = None  # times forms on this machine
 
     def pick(self, choice: Choice) -> str:

@@ -28,8 +28,10 @@ _Result = TypeVar("_Result")
 def target_of(arrays: Iterable[object]) -> Target:
     """Where JAX would run a program on these: with a committed array, or else on the default device."""
     placed = (x for x in arrays if isinstance(x, jax.Array) and not is_traced(x) and x.committed)
-    device = next((next(iter(x.sharding.device_set)) for x in placed), jax.default_device.value)
-    return TARGETS.get(jax.default_backend() if device is None else getattr(device, "platform", device), GPU)
+    device, *others = next((x.sharding.device_set for x in placed), [jax.default_device.value])
+    platform = jax.default_backend() if device is None else getattr(device, "platform", device)
+    target = TARGETS.get(platform, GPU)
+    return replace(target, is_partitioned=True) if others and platform == "cpu" else target
 
 
 def compiler_options(target: Target) -> dict[str, int] | None:
@@ -144,13 +146,16 @@ class Bound:
         def onnx_model(use: Use, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
             other = replace(TARGETS[use.platform], keeps_weights=likeliest.keeps_weights)
             target = likeliest if use.platform == likeliest.platform else other
+            if use.is_partitioned and use.platform == "cpu":
+                target = replace(target, is_partitioned=True)
             own = executable.variant(target, use.for_gradients)
             sized = partial(_onnx_model_traced, own.graph, replace(executable.context, sizes=sizes or {}))
             results: list[jax.Array] = (sized if sizes else own.traced)(*jax.tree.unflatten(tree, arrays))
             return results
 
         opens = executable.x64 or not variant.has_wide_derivatives
-        return self.split(Deferred(onnx_model, likeliest.platform, variant.is_wide, opens)(*leaves))
+        stage = Deferred(onnx_model, likeliest.platform, variant.is_wide, opens, watches_program=True)
+        return self.split(stage(*leaves))
 
     def split(self, results: Sequence[jax.Array]) -> Results:
         outputs = list(results)

@@ -69,7 +69,7 @@ def _raising(messages: Sequence[str], code: jax.Array) -> jax.Array:
             return codes
         return [jax.pure_callback(callback, *codes, *codes, vmap_method="expand_dims")]
 
-    return Deferred(check, "cpu", watches_exports=True)(code)[0]
+    return Deferred(check, "cpu", watches_program=True)(code)[0]
 
 
 def reported(code: jax.Array, checks: Sequence[Node]) -> jax.Array:

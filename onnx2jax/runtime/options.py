@@ -60,8 +60,9 @@ class Options:
         match item:
             case core.TensorList():
                 return core.TensorList(tuple(map(partial(self.at_edge, name), item.items)), item.dtype)
-            case core.Maybe() if item.item is not None:
-                return replace(item, item=self.output(name, item.item))
+            case core.Maybe(item=Value() | core.TensorList() as inner):
+                narrowed = self.at_edge(name, inner) if isinstance(inner, Value) else self.output(name, inner)
+                return replace(item, item=narrowed)
             case Value() if self.product_type is not None and item.dtype in dtypes.STANDARD_FLOATS:
                 return core.convert(item, self.product_type)
         return self.at_edge(name, item) if isinstance(item, Value) else item

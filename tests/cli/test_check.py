@@ -56,8 +56,8 @@ def test_the_evaluator_stands_in_where_onnxruntime_cannot_load(cli):
 
 
 def test_a_model_that_the_reference_refuses(cli):
-    """The generated index is 1, which is out of range."""
-    model = build("y = Gather(x, i)", {"x": normal(1), "i": np.array([0])}, symbolic=False)
+    """ONNX Runtime does not reflect a tensor more than once."""
+    model = build('y = Pad<mode="reflect">(x, pads)', {"x": normal(2)}, {"pads": [5, 5]}, symbolic=False)
     assert "ONNX Runtime (CPU) fails" in cli("check m.onnx", model).error
 
 

@@ -7,11 +7,13 @@ import sys
 from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from onnx import helper
 
 from onnx2jax.cli.main import _parser
+from onnx2jax.runtime.program import Program, warn
 from tests.models import build, f32, normal
 
 ROOT = Path(__file__).parents[2]
@@ -91,13 +93,17 @@ def test_sizes_that_were_made_up_and_do_not_fit_come_with_advice(cli, command):
     assert "64 is not 3" in error and "--dim" in error
 
 
-def test_a_warning_is_one_line(cli):
-    outcome = cli("run m.onnx", build("y = RandomNormalLike(x)", {"x": normal(2)}))
-    assert outcome.err.splitlines()[-1].startswith("onnx2jax: warning: the model draws random numbers")
+def test_a_warning_is_one_line(cli, monkeypatch):
+    monkeypatch.setattr(
+        Program, "checked", lambda *args, own=Program.checked: warn("take care") or own(*args)
+    )
+    outcome = cli("run m.onnx", build("y = Neg(x)", {"x": normal(2)}))
+    assert "onnx2jax: warning: take care" in outcome.err.splitlines()
 
 
 def test_advice_on_64_bit_types_names_the_option(cli):
-    assert "with --x64" in cli("run m.onnx", build("y = Neg(x)", {"x": normal(2, dtype=float)})).err
+    model = build("y = Add(x, large)", {"x": np.array([1])}, {"large": np.array([2**40])})
+    assert "with --x64" in cli("run m.onnx", model).error
 
 
 def test_python_dash_m(tmp_path):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
+from onnx2jax.runtime.faults import shows_marks
 from tests.differential import indexing, properties
 from tests.differential.case import exclude, feeds, int64, packed
 from tests.differential.oracle import assert_same
@@ -117,7 +118,7 @@ def _spoiled(case):
 def _is_marked(y):
     if y.dtype.kind == "f":
         return np.isnan(y).all()
-    return (y == (True if y.dtype == bool else np.iinfo(y.dtype).min or np.iinfo(y.dtype).max)).all()
+    return (y == (np.iinfo(y.dtype).min or np.iinfo(y.dtype).max)).all()
 
 
 def test_a_bad_index_raises_exactly_where_the_oracle_does(tally, seed):
@@ -134,6 +135,11 @@ def test_a_bad_index_raises_exactly_where_the_oracle_does(tally, seed):
             model.run(inputs)  # a repeated index may have made a scatter's result undefined
             continue
         stacked = {name: np.stack([x, inputs[name]]) for name, x in feeds([case]).items()}
-        ((good, bad),) = map(np.asarray, jax.jit(jax.vmap(model.run))(stacked).values())
+        mapped = jax.jit(jax.vmap(model.run))
+        if not shows_marks(model.outputs[0].dtype):
+            with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match="InputError"):
+                jax.block_until_ready(mapped(stacked))
+            continue
+        ((good, bad),) = map(np.asarray, mapped(stacked).values())
         assert_same([good], [case])
         assert _is_marked(bad), case

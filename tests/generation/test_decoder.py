@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax import Decoder, DynamicShapeError, InputError
+from onnx2jax import Decoder, InputError
 from tests.generation import decoders
 from tests.generation.decoders import POSITIONS, PROMPTS, VOCABULARY, WIDTH, batched, plain_loop
 from tests.models import assert_close, reseed
@@ -78,7 +78,7 @@ def test_what_does_not_fit(decoder):
 
 
 def test_a_token_outside_the_vocabulary_is_an_error(decoder):
-    with pytest.raises(DynamicShapeError, match="row 1 has no valid logits after 3 tokens"):
+    with pytest.raises(InputError, match=f'node "e": index {VOCABULARY} is out of range'):
         decoder.generate(np.where(IDS == 6, VOCABULARY, IDS), 8, LENGTHS)
 
 
@@ -86,7 +86,7 @@ def test_a_token_outside_the_vocabulary_is_an_error(decoder):
     ("arguments", "message"),
     [
         ({"ids": [1, 2]}, r"shape \[batch, length\]"),
-        ({"ids": [[1.5]]}, "must be int64"),
+        ({"ids": [[1.5]]}, "must be int32"),
         ({"lengths": [3]}, "from 1 to 2 tokens"),
         ({"lengths": [1, 1]}, "one for each row"),
         ({"steps": 1.0}, "steps is 1.0"),

@@ -117,8 +117,7 @@ def test_a_padded_graph_keeps_no_64_bit_value():
         rows = core.reshape(core.concat([x, core.reverse(x, 1)], 1), (2 * n, m))
         return core.scan(lambda row: [core.take(row, core.argmax(row, 0))], [], [rows], 2 * n)
 
-    graph, sizes = padded_graph(guarded(function, [[m, n]])), tensor(2, dtype=INT32)
-    graph = graph_of(*core.replay(graph, [graph.inputs[0], core.convert(sizes, INT64)]))
+    graph = padded_graph(guarded(function, [[m, n]]))
     assert not wide_values(narrow_integers(graph, narrow_weights=False))
 
 

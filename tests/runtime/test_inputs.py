@@ -31,7 +31,7 @@ def model():
         ((X, 0), {}, r'"ids" must have shape \[n\], not \[\]'),
         ((X, IDS + 0.5), {}, '"ids" must be int64, not float64.*astype'),
         ((X + 1j, IDS), {}, '"x" must be float32, not complex64'),
-        ((X, IDS + 2**40), {}, "does not fit in int32.*x64"),
+        ((X, IDS + 2**40), {}, "index 109951162777. is out of range"),
         ((X, ["a"]), {}, '"ids" must be int64'),
         ((X, None), {}, '"ids" must be an array of numbers, not NoneType'),
         ((X, [[1], [1, 2]]), {}, '"ids" cannot be made an array'),

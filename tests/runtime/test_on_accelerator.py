@@ -60,7 +60,9 @@ def test_the_host_checks_positions_by_itself():
     body = "n = Shape(x) at = Slice(positions, zero, n) rows = Gather(table, at) y = Add(x, rows)"
     proto = build(body, {"x": normal(2)}, {"positions": np.arange(200), "zero": [0], "table": normal(9)})
     model = onnx2jax.load(proto)
-    for n in (2, 3, 5, 9):
+    for n in (2, 3):  # an exact call reads whether its check has failed
+        assert len(reads_of(model, proto, normal(n))) == 1
+    for n in (5, 9):
         assert not reads_of(model, proto, normal(n))
     assert stages(model) == 2
     reads_of(model, proto, normal(7))

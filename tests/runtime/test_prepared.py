@@ -9,7 +9,7 @@ from onnx2jax import core
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.rewrite import rewrite
 from onnx2jax.rewrite.target import CPU
-from onnx2jax.runtime.executable import Executable
+from onnx2jax.runtime.executable import Variant
 from onnx2jax.runtime.prepared import _MANY_LAYERS, _in_numpy
 from tests.models import assert_close, build, normal
 from tests.rewrite.graphs import graph_of, tensor, weight
@@ -58,14 +58,15 @@ def test_a_prepared_weight_does_not_follow_its_source():
 
 @pytest.mark.parametrize(
     ("form", "rank", "growth"),
-    [("one_row", 1, 1), ("direct", 2, 1), ("row_tiles", 2, 2), ("large_tiles", 2, 4)],
+    [("one_row", 1, 1), ("direct", 2, 1), ("row_tiles", 2, 2 + 1), ("large_tiles", 2, 4 + 1)],
 )
 def test_a_kernel_is_not_copied_again_for_its_gradients(form, rank, growth):
+    """Winograd's forms keep the plain kernel too, for images that fail their guard."""
     stored = weight("k", 32, 32, *(3,) * rank)
     kernel = core.transpose(stored, (*range(2, rank + 2), 1, 0))
     y = core.conv(tensor(1, *(32,) * rank, 32), kernel, (1,) * rank, (1,) * rank, [(1, 1)] * rank)
     target = replace(CPU, keeps_barriers=True, tuner=lambda choice: form)
-    kept = Executable({target: rewrite(graph_of(y), target)}, Context()).preparation.values.values()
+    kept = Variant(rewrite(graph_of(y), target), target, Context()).preparation.values.values()
     assert sum(x.size for x in kept if not isinstance(x.op, core.Weight)) == growth * stored.size
 
 

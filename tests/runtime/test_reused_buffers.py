@@ -45,7 +45,7 @@ def test_a_large_input_is_not_copied(monkeypatch):
     x, seen = aligned((512, 256)), []
     x[:] = 1
     monkeypatch.setattr(
-        "onnx2jax.runtime.call.execute", lambda _, __, ___, inputs, ____: seen.extend(inputs) or [W]
+        "onnx2jax.runtime.exact.run_checked", lambda *arguments: seen.extend(arguments[-1]) or [W]
     )
     MODEL(x, W, rng_key=jax.random.key(0))
     assert any(given is x for given in seen)

@@ -71,7 +71,9 @@ def batch_stays_sharded(mesh):
         batch = jax.device_put(x, NamedSharding(mesh, PartitionSpec(mesh.axis_names)))
         compiled = model.lower(batch).compile()
         assert_split(compiled(model, batch), want)
-        assert not [name for name in COLLECTIVES if name in compiled.as_text()]
+        # The devices share only whether an index was out of range.
+        lines = [x for x in compiled.as_text().splitlines() if "pred[] all-reduce(" not in x]
+        assert not [x for x in lines for name in COLLECTIVES if f" {name}(" in x]
     assert_split(model(batch), want)
 
 
@@ -101,12 +103,31 @@ def maps_over_a_sharded_axis(mesh):
     assert_split(jax.vmap(model)(batch), want[:, None])
 
 
+def a_committed_input_keeps_its_device():
+    model, x, want = conv_net()
+    for device in (*jax.devices()[::-1], *jax.devices()):
+        for rows in (len(x), 2, 3):  # the last size runs in a bucket
+            y = model(jax.device_put(x[:rows], device))
+            assert y.devices() == {device}
+            assert_close(y, want[:rows], 1e-4)
+
+
+def a_mesh_leaves_nothing_behind(mesh):
+    model, x, want = conv_net()
+    with jax.set_mesh(mesh):
+        for rows in (1, 2, 3, 4):
+            assert_close(model(x[:rows]), want[:rows], 1e-4)
+    assert_close(model(jax.device_put(x, jax.devices()[1])), want, 1e-4)
+
+
 def one_process():
     jax.config.update("jax_num_cpu_devices", 4)
     for kind in (AxisType.Auto, AxisType.Explicit):
         mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
         batch_stays_sharded(mesh)
         weights_take_any_sharding(mesh)
+        a_mesh_leaves_nothing_behind(mesh)
+    a_committed_input_keeps_its_device()
     maps_over_a_sharded_axis(mesh)
     runs_inside_shard_map(mesh)
 

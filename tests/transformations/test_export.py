@@ -60,10 +60,5 @@ def test_params_as_arguments_and_their_gradient_survive_serialization():
     jax.tree.map(assert_close, got, want)
 
 
-def test_a_trace_holds_only_the_programs_that_it_may_run():
-    def has_choice(traced):
-        return "platform_index" in str(traced)
-
-    if jax.default_backend() == "cpu":
-        assert not has_choice(jax.make_jaxpr(lambda x: MODEL(x))(X))
-    assert has_choice(jax.jit(lambda x: MODEL(x)).trace(X).jaxpr)  # it may yet be lowered for any platform
+def test_a_trace_holds_only_the_likeliest_program():
+    assert "platform_index" not in str(jax.jit(lambda x: MODEL(x)).trace(X).jaxpr)

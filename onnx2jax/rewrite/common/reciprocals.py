@@ -22,11 +22,15 @@ def use_reciprocals(node: Node, site: Site) -> Value | Declined | None:
         case Node(Binary("div"), (_, Value(Broadcast(), (divisor,)))) if _is_power_of_two(divisor):
             return _by_reciprocal(node.op, node.inputs)
         case Node(Composite(Attention() | Gelu() as meaning, body) as op, operands):
-            if not any(_is_scaling(inner.op, inner.inputs) for inner in body.nodes):
+            if not (divisors := [x.inputs[1] for x in body.nodes if _is_scaling(x.op, x.inputs)]):
                 return None
             if _has_step(body):
                 return Declined("it rounds or compares a quotient")
-            return core.composite(meaning, core.inline(op, operands, _by_reciprocal), operands)
+            # A repeated number that comes from outside is now read before it is repeated.
+            outer = dict(zip(body.inputs, operands, strict=True))
+            numbers = {outer[x].inputs[0]: None for x in divisors if x in outer and outer[x].inputs}
+            y = core.inline(op, operands, _by_reciprocal)
+            return core.composite(meaning, y, [*operands, *(x for x in numbers if x not in operands)])
     return None
 
 

@@ -56,7 +56,9 @@ def forms_for(target: Target) -> Mapping[str, _Form]:
         "by_taps": by_taps,
         "overlaps": by_overlaps,
         "across_groups": by_vectors_of_groups,
-        "groups": partial(by_groups, convolve=partial(_convolve, target, plain_sums=True)),
+        "groups": partial(
+            by_groups, convolve=partial(_convolve, target, plain_sums=True), merges=not target.is_partitioned
+        ),
         "side_by_side": partial(side_by_side, convolve=partial(_convolve, target)),
         "row_tiles": partial(by_row_tiles, convolve=partial(_in_best_form, target)),
         "small_tiles": partial(by_square_tiles, span=4),
@@ -142,7 +144,8 @@ def convolution_choice(target: Target, op: Conv, x: Value, kernel: Value, plain_
         sizes = Sizes(
             target, batch, padded, core.static(shape[1:-1]), tuple(window), op.strides, *channels, inside
         )
-        ruled_out = _WINOGRAD if plain_sums or _holds_integers(x) else ()
+        # The test that guards Winograd's method reads the whole batch, so devices would wait for each other.
+        ruled_out = _WINOGRAD if plain_sums or target.is_partitioned or _holds_integers(x) else ()
         names = (name for name in _candidates(op, sizes, x.dtype.itemsize >= 4) if name not in ruled_out)
         estimates = {name: _estimate(name, op, sizes, x.dtype.itemsize >= 4) for name in names}
     bound = {name: partial(_applied, forms[name], op, shape) for name in estimates}

@@ -32,9 +32,11 @@ def _merged(op: Conv, kernel: Value) -> tuple[Conv, Value]:
     return replace(op, groups=op.groups // count), core.where(core.constant(own, dtypes.BOOL), repeated, 0)
 
 
-def by_groups(op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve) -> Value:
+def by_groups(
+    op: Conv, x: Value, kernel: Value, shape: core.Shape, convolve: Convolve, merges: bool
+) -> Value:
     """Runs a loop of dense convolutions. Narrow groups are merged, unless a NaN would cross between them."""
-    merged, blocks = _merged(op, kernel)
+    merged, blocks = _merged(op, kernel) if merges else (op, kernel)
     y = _in_a_loop(merged, x, blocks, shape, convolve)
     if merged == op:
         return y

@@ -91,9 +91,10 @@ class StagedModel:
             real = np.array([min(sizes[name], 2**31 - 1) for name in stage.symbols], np.int32)
             executable = bounded.executable(program.store, program.options)
             (*results, valid), fault = run_directly(executable, weights, [*given, real])
-            foreseen = _foresee(bounded.graph, real, weights.arrays) if stays else None
-            is_valid = np.asarray(valid if foreseen is None else foreseen)
-            if not is_valid or (fault is not None and fault.item()):
+            verdicts = [valid] if fault is None else [valid, fault]
+            foreseen = _foresee(executable.graph, len(verdicts), real, weights.arrays) if stays else None
+            is_valid, *code = map(np.asarray, foreseen or verdicts)
+            if not is_valid or any(code):
                 return None
             arrays.update(zip(stage.graph.outputs, results, strict=True))
             found = [int(np.asarray(x)) for x in results[len(results) - len(stage.finds) :]]
@@ -108,15 +109,16 @@ class StagedModel:
         return list(self.model.structure.unflatten(outputs))
 
 
-def _foresee(padded: Graph, sizes: Array, weights: Mapping[str, Tensor]) -> Array | None:
-    """Whether a result will be valid, if only sizes and integer weights, such as positions, decide that."""
-    given, valid = {padded.inputs[-1]: sizes}, padded.outputs[-1]
-    for node in core.ancestors([valid], given):
+def _foresee(padded: Graph, count: int, sizes: Array, weights: Mapping[str, Tensor]) -> list[Array] | None:
+    """The last `count` outputs, if only sizes and integer weights, such as positions, decide them."""
+    given, wanted = {padded.inputs[-1]: sizes}, padded.outputs[-count:]
+    for node in core.ancestors(wanted, given):
         if isinstance(node.op, core.Weight) and core.dtypes.is_integer(node.op.type.dtype):
             given[node.outputs[0]] = np.asarray(jax.device_get(weights[node.op.name]), node.op.type.dtype)
         elif isinstance(node.op, core.Weight | core.Parameter):
             return None
-    return core.evaluate_in_numpy([valid], given, lambda _: True).get(valid)
+    found = core.evaluate_in_numpy(wanted, given, lambda _: True)
+    return [found[y] for y in wanted] if all(y in found for y in wanted) else None
 
 
 def _can_compute(known: KnownSizes, claim: Value) -> bool:

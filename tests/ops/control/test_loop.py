@@ -1,5 +1,4 @@
 import itertools
-import warnings
 
 import jax
 import numpy as np
@@ -271,12 +270,7 @@ def test_each_trip_and_each_node_has_its_own_noise():
     assert len(np.unique(rows)) == rows.size == 30
     assert len(np.unique(unrolled(X, rng_key=jax.random.key(1))[1])) == 30
     assert_close(jax.jit(lambda key: compiled(X, rng_key=key))(jax.random.key(1))[1], rows)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        first, second = compiled(X)[1], compiled(X)[1]
-    assert_close(first, second)
-    assert not np.isin(first, rows).any()
-    assert ["repeats the same noise" in str(w.message) for w in caught] == [True]
+    assert not np.isin(compiled(X)[1], compiled(X)[1]).any()
 
 
 def test_a_body_with_too_few_outputs():

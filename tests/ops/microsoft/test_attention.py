@@ -66,7 +66,8 @@ def test_attention_in_a_shared_buffer_equals_a_growing_cache():
     inputs |= {"past": buffer(inputs["past"]), "n": np.int32([2])}
     body = f'{call}, past_present_share_buffer=1>(x, w, b, m, past, "", n)'
     model = check(body, inputs, weights, want=(y, buffer(present)), outputs="y present")
-    assert np.isnan(model(**inputs | {"n": np.int32([6])})[0]).all()
+    with pytest.raises(onnx2jax.InputError, match="past_sequence_length holds 6"):
+        model(**inputs | {"n": np.int32([6])})
 
 
 def test_do_rotary_is_refused():

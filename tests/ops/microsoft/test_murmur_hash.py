@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 
@@ -33,14 +32,7 @@ def test_constant_keys(x):
 
 @pytest.mark.parametrize("x", [np.int64([-3, 2**40 + 5]), np.uint64([2**63 + 9]), np.float64([0.1, -2])])
 def test_keys_that_need_64_bits(x):
-    with jax.enable_x64(True):
-        check(BODY, {"x": x})
-
-
-def test_doubles_are_not_hashed_as_floats():
-    x = np.float64([0.1])
-    with pytest.raises(onnx2jax.UnsupportedError, match="64-bit"), pytest.warns(match="float64"):
-        onnx2jax.load(build(BODY, {"x": x}))(x)
+    check(BODY, {"x": x})
 
 
 def test_narrow_keys_are_refused():

@@ -10,10 +10,11 @@ import pytest
 import onnx2jax
 from onnx2jax import core
 from onnx2jax.lowering import Context, evaluate
+from onnx2jax.numerics import without_surrogates
 from onnx2jax.ops.quantization.gguf import FORMATS, dequantize_packed
 from onnx2jax.reader.codebooks import codebook
 from onnx2jax.rewrite.common import packed_weights
-from onnx2jax.runtime.executable import Executable
+from onnx2jax.runtime.executable import Variant
 from tests.models import assert_close, build, check, f32, integers, normal, onnxruntime, reference
 from tests.targets import pretending
 
@@ -24,13 +25,13 @@ K, N = 72, 20
 def lowered(monkeypatch):
     """Tiny weights count as large. The result lists the ops of the programs that are made."""
     monkeypatch.setattr(packed_weights, "_LARGE_WEIGHT", 0)
-    ops, original = [], Executable.__init__
+    ops, original = [], Variant.__init__
 
-    def noting(self, graphs, context):
-        original(self, graphs, context)
-        ops.extend(node.op for node in self.forward.all_nodes())
+    def noting(self, graph, target, context):
+        original(self, graph, target, context)
+        ops.extend(node.op for node in without_surrogates(graph).all_nodes())
 
-    monkeypatch.setattr(Executable, "__init__", noting)
+    monkeypatch.setattr(Variant, "__init__", noting)
     return ops
 
 
@@ -218,7 +219,7 @@ def held(model):
 def test_a_frozen_model_holds_packed_weights_and_runs_on_them(lowered):
     (body, constants, matrix), x = n_bits(block=32), normal(4, K)
     model = onnx2jax.load(build(body, {"x": x}, constants))
-    assert held(model) <= 2 * sum(x.nbytes for x in constants.values())
+    assert held(model) <= 2 * sum(x.nbytes for x in constants.values()) + 4  # a scalar marks it as frozen
     (params, buffers, prepared), program = model.frozen().tree_flatten()
     blank = onnx2jax.Model(program, params, jax.tree.map(np.zeros_like, buffers), prepared)
     assert_close(jax.jit(lambda model, x: model(x))(blank, x), x @ matrix)

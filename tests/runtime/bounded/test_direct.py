@@ -85,8 +85,8 @@ def test_a_count_that_depends_on_data_costs_no_compilation():
 def test_a_count_that_keeps_coming_back_earns_an_exact_program():
     model = stream(POSITIVE, [[f32(np.arange(9) < n)] for n in (1, 2, *[5] * RETURNS)])
     before = stages(model)
-    stream(POSITIVE, [[f32(np.arange(9) < n)] for n in (5, 5, 6, 7)])
-    assert stages(model) == before + 1
+    stream(POSITIVE, [[f32(np.arange(9) < n)] for n in (5, 5, 6, 7, 8, 9)])
+    assert stages(model) == before + 2  # the second plan, for 6, shows that the count varies again
 
 
 def test_a_count_with_a_huge_natural_bound_is_read_and_bucketed():
@@ -131,7 +131,8 @@ def test_wrong_inputs_do_not_turn_the_buckets_off():
     for n in range(3, 30, 2):
         with pytest.raises(onnx2jax.ShapeError):
             model(normal(n))
-    assert model(normal(6)).shape == (2, 3) and stages(model) == 0
+    assert [model(normal(n)).shape for n in range(2, 20, 2)] == [(2, n) for n in range(1, 10)]
+    assert stages(model) == 2
 
 
 def test_an_operator_that_chooses_by_a_size_gets_a_program_for_each_side():

@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from jax.experimental import checkify
 
 import onnx2jax
 from tests.graphs import agree, assert_same, load
@@ -37,7 +38,7 @@ def test_outputs_that_a_nan_would_not_reach(place):
     assert (best == LEAST).all()
     assert size == LEAST
     assert np.isnan(ones).all()
-    assert_close(other, np.isnan(X))
+    assert other.all()
 
 
 def test_only_the_rows_of_a_batch_that_fail_are_marked():
@@ -68,3 +69,38 @@ def test_an_output_with_no_value_that_stands_out(to, name):
     assert_close(jax.jit(lambda x: model(x, OUTSIDE))(X), model(X, OUTSIDE))
     with pytest.raises(onnx2jax.DynamicShapeError, match=f'Slice.*output "y" is {name}'):
         jax.jit(model)(X, INSIDE)
+
+
+def test_a_bad_index_stops_a_program_whose_outputs_cannot_show_it():
+    run = jax.jit(load(graph("w = Gather(x, s) y = Cast<to=9>(w)")))
+    assert run(X, INSIDE).all()
+    with pytest.raises((jax.errors.JaxRuntimeError, ValueError), match='InputError: node "w"'):
+        run(X, OUTSIDE + 1).block_until_ready()
+
+
+LOOKUP = "g (int64[2] i) => (y, best) <float[3] t = {5, 7, 6}> { y = Gather(t, i) best = ArgMax(y) }"
+
+
+def test_a_direct_call_names_the_node_and_the_value_every_time():
+    model = load(LOOKUP)
+    for _ in range(3):
+        assert_close(model(np.array([0, -1]))[0], [5, 6])
+        with pytest.raises(onnx2jax.InputError, match='node "y": index 3 is out of range'):
+            model(np.array([0, 3]))
+
+
+def test_checkify_names_the_node():
+    checked = jax.jit(checkify.checkify(load(LOOKUP)))
+    assert checked(np.array([0, 1]))[0].get() is None
+    assert 'node "y": index (traced) is out of range' in checked(np.array([0, 3]))[0].get()
+
+
+def test_an_export_marks_its_outputs():
+    exported = jax.export.export(jax.jit(load(LOOKUP)))(np.int32([0, 1]))
+    y, best = exported.call(np.int32([0, 3]))
+    assert np.isnan(y).all() and best == LEAST
+
+
+def test_a_model_that_cannot_fail_has_no_fault_code():
+    model = load("g (float[3] x) => (y) { best = ArgMax(x) y = Gather(x, best) }")
+    assert "nan" not in str(jax.make_jaxpr(model)(X[:3])).replace("fill_value=nan", "")
