@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TypeAlias
 
@@ -76,14 +77,18 @@ class Weights:
         found = {key: self._find(key, x.op) for key, x in preparation.values.items()}
         missing = [key for key, x in found.items() if x is None]
         missing = [key for key in missing if not any(is_traced(self.arrays[name]) for name in needs[key])]
-        # The results outlive this call, so they lie where the weights do, whatever mesh is set now.
-        with jax.core.eval_context(), jax.set_mesh(None):
-            sources = {
-                name: self._entering(name, preparation.context) for key in missing for name in needs[key]
-            }
-            for key, array in preparation.compute(missing, sources).items():
-                found[key] = self._shared[key] = array
+        if missing:
+            # The results outlive this call, so a new thread makes them: it has no trace or mesh around it.
+            with ThreadPoolExecutor(1) as thread:
+                made = thread.submit(self._compute, preparation, missing, jax.default_device.value).result()
+            self._shared.update(made)
+            found.update(made)
         return self._held.setdefault(preparation, {key: x for key, x in found.items() if x is not None})
+
+    def _compute(self, preparation: Preparation, keys: Sequence[str], device: object) -> dict[str, jax.Array]:
+        names = {name for key in keys for name in preparation.weights[key]}
+        with jax.default_device(device):
+            return preparation.compute(keys, {x: self._entering(x, preparation.context) for x in names})
 
     def _find(self, key: str, op: core.Op) -> Tensor | None:
         if isinstance(op, core.Weight) and isinstance(x := self.arrays[op.name], jax.Array):

@@ -66,9 +66,8 @@ def test_the_host_checks_positions_by_itself():
         assert not reads_of(model, proto, normal(n))
     assert stages(model) == 2
     reads_of(model, proto, normal(7))
-    with on_accelerator():
+    with on_accelerator(), pytest.raises(onnx2jax.InputError, match="index 9 is out of range"):
         model(jax.device_put(normal(10)))
-    assert stages(model) == 3  # that bucket's result was not valid, so the call ran exactly
 
 
 def test_a_size_that_depends_on_data_reads_only_scalars():

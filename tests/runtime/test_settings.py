@@ -93,3 +93,9 @@ def test_a_buffer_has_no_gradient():
     gradient = jax.grad(lambda model: (model(normal(2, 4)) ** 2).sum())(model)
     assert all(x.any() for x in gradient.params.values())
     assert gradient.buffers.keys() == {"mean", "var"} and not any(x.any() for x in gradient.buffers.values())
+
+
+def test_weights_are_prepared_inside_a_named_axis():
+    x, k = normal(2, 1, 3, 5, 5), normal(4, 3, 1, 1)
+    model = onnx2jax.load(build("y = Conv(x, k)", {"x": x[0]}, {"k": k}))
+    assert_close(jax.vmap(model, axis_name="batch")(x), np.einsum("nbchw,oc->nbohw", x, k[..., 0, 0]))

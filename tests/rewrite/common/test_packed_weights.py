@@ -220,8 +220,8 @@ def test_a_frozen_model_holds_packed_weights_and_runs_on_them(lowered):
     (body, constants, matrix), x = n_bits(block=32), normal(4, K)
     model = onnx2jax.load(build(body, {"x": x}, constants))
     assert held(model) <= 2 * sum(x.nbytes for x in constants.values()) + 4  # a scalar marks it as frozen
-    (params, buffers, prepared), program = model.frozen().tree_flatten()
-    blank = onnx2jax.Model(program, params, jax.tree.map(np.zeros_like, buffers), prepared)
+    params, buffers, prepared = model.frozen().tree_flatten()[0]
+    blank = onnx2jax.Model(model._program, params, jax.tree.map(np.zeros_like, buffers), prepared)
     assert_close(jax.jit(lambda model, x: model(x))(blank, x), x @ matrix)
     assert_close(model.padded(onnx2jax.Padded(x, {0: 3})).crop(), x[:3] @ matrix)
     assert is_packed(lowered)
