@@ -97,11 +97,6 @@ CASES = {
         i32,
         {**GROUPS, "t": np.int32(3)},
     ),
-    "GatherBlockQuantized": (
-        f"y = {MS}GatherBlockQuantized<block_size=16, bits=8>(d, i, s)",
-        i64,
-        {"d": np.ones((3, 16), np.uint8), "s": normal(3, 1)},
-    ),
     "a branch": (f"c = Less(i, n) y = If<{BRANCHES}>(c)", i64, {**floats(x=(2,), z=(1,)), "n": i64(3)}),
     "a loop that may not run": (
         f'n = Squeeze(i) y = Loop<{TRIP.format("t = Gather(x, i)")}>(n, "", z)',
@@ -149,3 +144,10 @@ def test_vmap_marks_just_the_examples_that_raise(name):
     good, bad = jax.jit(jax.vmap(onnx2jax.load(proto)))(np.stack([operand(1), operand(wrong)]))
     assert_close(good, session(proto).run(None, {"i": np.asarray(operand(1))})[0])
     assert np.isnan(bad).all()
+
+
+def test_a_token_outside_a_quantized_table_is_an_error():
+    body = f"y = {MS}GatherBlockQuantized<block_size=16, bits=8>(d, i, s)"
+    model = onnx2jax.load(build(body, {"i": i64(0)}, {"d": np.ones((3, 16), np.uint8), "s": normal(3, 1)}))
+    with pytest.raises(onnx2jax.InputError, match='"y".*index 3 is out of range'):
+        model(i64(3))

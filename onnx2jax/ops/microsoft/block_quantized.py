@@ -112,7 +112,10 @@ def gather_block_quantized(
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
-    """Only the chosen rows are dequantized, so the table stays small. An index out of range gives zeros."""
+    """Only the chosen rows are dequantized, so the table stays small.
+
+    An index out of range is an error. ONNX Runtime gives zeros, which would pass for a token's embedding.
+    """
     axis, blocked = (core.normalize_axis(a, data.rank) for a in (gather_axis, quantize_axis))
     packed, size = data.dtype == UINT8 and bits != 8, data.shape[axis]
     if packed:
@@ -126,9 +129,7 @@ def gather_block_quantized(
         scales, core.replaced(shape, blocked, _block_count(shape[blocked], block_size))
     )
 
-    index = core.convert(core.flatten(indices), INT64)
-    valid = (index >= -size) & (index < size)
-    index = core.clip(core.where(index < 0, core.clip(index, -size, -1) + size, index), 0, size - 1)
+    index = core.clip(core.wrap_index(core.convert(core.flatten(indices), INT64), size), 0, size - 1)
     codes = core.gather(data, [index], axis, in_range=True)
     if axis == blocked:
         index, block_size = index / block_size, 1
@@ -140,7 +141,6 @@ def gather_block_quantized(
     if zeros is None and data.dtype == UINT8:
         zeros = core.constant(2 ** (bits - 1), UINT8)
     y = dequantize(codes, scales, zeros, axis=blocked, block_size=block_size)
-    y = core.where(core.along(valid, axis, y.rank), y, 0)
     return core.reshape(y, (*shape[:axis], *indices.shape, *shape[axis + 1 :]))
 
 

@@ -85,7 +85,7 @@ def test_bitsandbytes(quant_type):
 def test_gather_from_packed_bytes(bits, zero):
     body = f"y = com.microsoft.GatherBlockQuantized<bits={bits}, block_size=16>(d, i, s{zero})"
     constants = {"d": octets(5, 6 * bits), "s": normal(5, 3), "z": octets(5, -(-3 * bits // 8))}
-    check(body, {"i": np.array([[4, -1, 0], [2, 5, -6]])}, constants)
+    check(body, {"i": np.array([[4, -1, 0], [2, 3, -5]])}, constants)
 
 
 @pytest.mark.parametrize("dtype", [ml_dtypes.int4, ml_dtypes.uint4])
