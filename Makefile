@@ -24,7 +24,7 @@ lint: $(VENV)/.with-dev ## check style, format and types
 ROUNDS ?= 100
 SEED ?= $(shell date +%s)
 fuzz: $(VENV)/.with-dev ## compare 100,000 fresh cases with ONNX Runtime; ROUNDS=5 compares 5,000
-	$(BIN)/pytest -q -n auto --dist worksteal tests/differential tests/test_backend.py --hypothesis-profile=long \
+	$(BIN)/pytest -q -n auto --dist worksteal tests/differential tests/kernels tests/test_backend.py --hypothesis-profile=long \
 		--rounds=$(ROUNDS) --seed=$(SEED) $(ARGS)
 	$(BIN)/pytest -q -n auto --dist worksteal --as-users --ignore tests/differential --ignore tests/test_backend.py
 

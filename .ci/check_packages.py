@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import onnx2jax
+from onnx2jax.lowering.kernels import host
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -30,8 +31,10 @@ def check_sdist(path: Path) -> None:
 
 
 def check_installed(site: Path) -> None:
-    probabilities = onnx2jax.load(ROOT / "examples/shapes.onnx")(np.zeros((1, 1, 9, 14), np.float32))
-    np.testing.assert_allclose(probabilities.sum(axis=1), np.ones((1, 9, 14)), rtol=1e-5)
+    probabilities = onnx2jax.load(ROOT / "examples/shapes.onnx")(np.zeros((1, 1, 32, 48), np.float32))
+    np.testing.assert_allclose(probabilities.sum(axis=1), np.ones((1, 32, 48)), rtol=1e-5)
+    if host.processor(1):
+        assert "llvmlite" in sys.modules, "the model ran without kernels"
     for name, module in sys.modules.items():
         if name.partition(".")[0] == "onnx2jax":
             assert Path(module.__file__).is_relative_to(site), f"{name} came from {module.__file__}"

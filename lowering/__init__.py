@@ -2,6 +2,7 @@
 
 from onnx2jax.lowering import control, elementwise, indexing, layout, linear, packed, reduction, sources
 from onnx2jax.lowering.context import Context, evaluate
+from onnx2jax.lowering.kernels import primitive
 
 __all__ = [
     "Context",
@@ -12,6 +13,7 @@ __all__ = [
     "layout",
     "linear",
     "packed",
+    "primitive",
     "reduction",
     "sources",
 ]

@@ -48,7 +48,7 @@ class Deferred:
     watches_program: bool = False
 
     def __call__(self, *arrays: ArrayLike) -> list[jax.Array]:
-        own, operands = replace(self, x64=self.x64 or jax.enable_x64.value), list(map(_operand, arrays))
+        own, operands = replace(self, x64=self.x64 or jax.enable_x64.value), list(map(as_operand, arrays))
         with jax.enable_x64(own.x64):
             jaxpr = jax.make_jaxpr(partial(self.function, Use(self.platform)))(operands)
         return list(_primitive.bind(*operands, deferred=own, jaxpr=jaxpr))
@@ -61,7 +61,7 @@ class Deferred:
         return self.platform
 
 
-def _operand(x: ArrayLike) -> jax.Array:
+def as_operand(x: ArrayLike) -> jax.Array:
     return x if isinstance(x, jax.Array) else jnp.asarray(x)
 
 
@@ -129,7 +129,7 @@ def _batch(
     return results, [0] * len(results)
 
 
-def _at(arrays: Arrays, places: Sequence[int], others: Arrays) -> list[jax.Array]:
+def replacing(arrays: Arrays, places: Sequence[int], others: Arrays) -> list[jax.Array]:
     """A copy of `arrays` in which `others` replace the items at the indices `places`."""
     given = dict(zip(places, others, strict=True))
     return [given.get(i, x) for i, x in enumerate(arrays)]
@@ -147,7 +147,7 @@ def _jvp(
 
     def both(use: Use, arrays: Arrays) -> tuple[Arrays, Arrays]:
         def by_moving(moved: Arrays) -> tuple[Arrays, Arrays]:
-            results = values(use, _at(arrays, moving, moved))
+            results = values(use, replacing(arrays, moving, moved))
             return [results[i] for i in floats], results
 
         _, moved, results = jax.jvp(
@@ -178,10 +178,10 @@ def _jvp(
         results = unless_likely(values, count)(*primals, *results)
         moved = unless_likely(derivatives, end)(*primals, *changes, *moved)
     zeros: Any = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
-    return results, _at(zeros, floats, moved)
+    return results, replacing(zeros, floats, moved)
 
 
-def _transpose(cotangents: Arrays, *operands: Any, deferred: Deferred, jaxpr: ClosedJaxpr) -> list[Any]:
+def transpose(cotangents: Arrays, *operands: Any, deferred: Deferred, **_: object) -> list[Any]:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
     known = [i for i in range(len(operands)) if i not in linear]
     used = [i for i, cotangent in enumerate(cotangents) if not isinstance(cotangent, ad.Zero)]
@@ -189,7 +189,9 @@ def _transpose(cotangents: Arrays, *operands: Any, deferred: Deferred, jaxpr: Cl
 
     def transposed(use: Use, arrays: Arrays) -> Arrays:
         def by_linear(*xs: jax.Array) -> Arrays:
-            results = deferred.function(use, _at(_at(nothing, known, arrays[: len(known)]), list(linear), xs))
+            results = deferred.function(
+                use, replacing(replacing(nothing, known, arrays[: len(known)]), list(linear), xs)
+            )
             return [results[i] for i in used]
 
         examples = map(ad.zeros_like_aval, linear.values())
@@ -198,11 +200,11 @@ def _transpose(cotangents: Arrays, *operands: Any, deferred: Deferred, jaxpr: Cl
     if not used:
         return nothing
     results = deferred.of(transposed)(*(operands[i] for i in known), *(cotangents[i] for i in used))
-    return _at(nothing, list(linear), results)
+    return replacing(nothing, list(linear), results)
 
 
 _primitive.def_impl(_run)
 _primitive.def_effectful_abstract_eval(_types)
 batching.primitive_batchers[_primitive] = _batch
 ad.primitive_jvps[_primitive] = _jvp
-ad.primitive_transposes[_primitive] = _transpose
+ad.primitive_transposes[_primitive] = transpose

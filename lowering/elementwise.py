@@ -133,6 +133,11 @@ def _select(op: core.Select, context: Context, condition: jax.Array, a: jax.Arra
 
 
 @lower.register
+def _spare_rows(op: core.SpareRows, context: Context, y: jax.Array, is_real: jax.Array) -> Lowered:
+    return y
+
+
+@lower.register
 def _convert(op: core.Convert, context: Context, x: jax.Array) -> Lowered:
     if op.dtype in sub_byte.CARRIERS:
         return sub_byte.convert(x, op.dtype)

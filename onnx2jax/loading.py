@@ -41,6 +41,7 @@ def load(
     names: Literal["file", "module"] = "file",
     training: bool | None = None,
     tune: bool = False,
+    kernels: bool = True,
 ) -> Model:
     """An ONNX model as a jitted JAX function.
 
@@ -62,6 +63,7 @@ def load(
         training: False runs Dropout and BatchNormalization as for inference, and True normalises by the
             batch. By default the graph runs as it was exported.
         tune: True times the forms of convolutions and products on this CPU, and keeps the times on disk.
+        kernels: False leaves all the work to XLA, in place of the kernels that are generated for a CPU.
     """
     chosen = Options(
         load_arguments.checked_outputs(outputs),
@@ -75,6 +77,7 @@ def load(
         load_arguments.checked_bounds(checked_dict("bounds", bounds)),
         mode_for(training),
         tuner=Tuner() if tune else None,
+        kernels=bool(kernels),
     )
     model, arrays = named(*read_model(source, chosen.custom_ops), names)
     model, arrays = untied(model, arrays, every_batch_norm=training is not None)

@@ -198,11 +198,15 @@ class Model:
         )
 
     def lower(self, /, *args: object, **kwargs: object) -> jax.stages.Lowered:
-        """Lowers a call on arrays or `jax.ShapeDtypeStruct`s. The program takes this model first."""
+        """Lowers a call on arrays or `jax.ShapeDtypeStruct`s. The program takes this model first.
+
+        It holds no generated kernel, so its text can be compiled anywhere.
+        """
 
         def onnx_model(model: Model, /, *args: object, **kwargs: Outputs) -> Outputs:
-            return model(*args, **kwargs)
+            return Model(portable, *model.tree_flatten()[0])(*args, **kwargs)
 
+        portable = self._program.viewed(kernels=False)
         return jax.jit(onnx_model).lower(self, *args, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import jax
 
-from onnx2jax.runtime import call, executable, freeze
+from onnx2jax.runtime import executable, freeze
 
 
 @contextmanager
@@ -14,7 +14,7 @@ def pretending(platform):
     """Direct calls of a model that is loaded inside use the rewrites of `platform`, "gpu" or "tpu"."""
     assert platform in ("gpu", "tpu")
     with ExitStack() as stack:
-        for module in (call, executable, freeze):
+        for module in (executable, freeze):
             stack.enter_context(
                 patch.object(module, "target_of", lambda arrays: executable.TARGETS[platform])
             )

@@ -18,7 +18,7 @@ MAY_IMPORT = {
     "expand": {"core", "ops", "padding", "reader"},
     "numerics": {"core"},
     "rewrite": {"core", "numerics"},
-    "lowering": {"core", "jax", "ml_dtypes"},
+    "lowering": {"core", "jax", "llvmlite", "ml_dtypes"},
     "runtime": {"core", "reader", "ops", "expand", "padding", "numerics", "rewrite", "lowering", "jax"},
     "tuning": {"core", "rewrite", "lowering", "runtime", "jax"},
     "surgery": {"core", "reader", "ops", "expand", "runtime", "jax", "onnx", "google"},
@@ -30,6 +30,8 @@ EXTENSIONS = {
     "deferred.py": ("jax.extend.", "jax.interpreters."),
     "division.py": ("jax.extend.core.", "jax.interpreters."),
     "faults.py": ("jax.extend.core.", "jax.experimental.checkify"),
+    "inference.py": ("jax.extend.core.", "jax.interpreters."),
+    "primitive.py": ("jax.extend.core.", "jax.interpreters."),
     "inputs.py": ("jax.extend.core.get_opaque_trace_state",),
 }
 

@@ -37,6 +37,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
     )
     add("--tensor", metavar="NAME", action="append", help="a tensor in place of the outputs; repeatable")
     add("--no-optimize", dest="optimize", action="store_false", help="turn off all rewrites")
+    add("--no-kernels", dest="kernels", action="store_false", help="leave all the work to XLA")
     add(
         "--no-buckets",
         dest="buckets",
@@ -106,6 +107,7 @@ def load_model(
             outputs=outputs or args.tensor,
             precision=args.precision,
             optimize=args.optimize,
+            kernels=args.kernels,
             buckets=args.buckets,
             bounds=bounds,
             tune=args.tune,

@@ -11,7 +11,7 @@ from onnx2jax.model import Model
 from onnx2jax.rewrite import plain_form
 from onnx2jax.rewrite.rules import Note
 from onnx2jax.runtime.exact import steps_of
-from onnx2jax.runtime.executable import target_of
+from onnx2jax.runtime.executable import Executable, target_of
 
 _MAX_NAMES = 3
 
@@ -27,7 +27,8 @@ def _steps(model: Model, sizes: Mapping[str, int], show_rewrites: bool) -> str:
         notes: dict[str, list[Note]] = {}
         graph: Graph = step.graph
         if not step.on_host:
-            graph = options.rewritten(numerics.discharge_checks(graph)[0], target, notes)
+            executable = Executable(graph, options)
+            graph = options.rewritten(executable.graph, executable.with_kernels(target), notes)
         text = _report(notes) if show_rewrites else numerics.without_surrogates(graph).listing()
         sections.append(
             f"# stage {i} of {len(steps)}, on the {'host' if step.on_host else target.platform}\n{text}"

@@ -24,7 +24,7 @@ def execute(args: argparse.Namespace) -> Report:
         raise InputError(
             "only the rewrites for a CPU have forms to tune: use --device cpu, without --no-optimize"
         )
-    model = arguments.load_model(argparse.Namespace(**vars(args) | {"tune": True}))
+    model = arguments.load_model(argparse.Namespace(**vars(args) | {"tune": True, "kernels": False}))
     inputs, tuner = arguments.inputs_of(model, args), model._program.options.tuner
     assert isinstance(tuner, Tuner)
     with console.progress("timing"), arguments.doubting_inputs(args):

@@ -187,6 +187,25 @@ class Select(Elementwise):
 
 
 @dataclass(frozen=True)
+class HidePadding(Select):
+    """The select that hides the padding from a softmax, wherever an index is not below the real size.
+
+    So attention may stop at that size.
+    """
+
+
+@dataclass(frozen=True)
+class SpareRows(Elementwise):
+    """Returns its first operand, a product, whose rows are padding where the second is false.
+
+    So a kernel may leave those sums out.
+    """
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return operands[0]
+
+
+@dataclass(frozen=True)
 class Convert(Elementwise):
     """Converts each element to `dtype`.
 

@@ -14,6 +14,7 @@ from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.keys import checked_key, key_data
 
 NO_TOKEN = -1  # what logits with a NaN give, as those of a row that is not valid do
+_RUN = 256
 
 
 @jax.tree_util.register_dataclass
@@ -29,7 +30,7 @@ class Sampler:
     def choose(self, logits: jax.Array, step: ArrayLike) -> jax.Array:
         """Picks a token for each row of logits. The temperature applies first, then `top_k`, then `top_p`."""
         logits = logits.astype(jnp.promote_types(logits.dtype, np.float32))
-        best = jnp.where(jnp.isnan(logits).any(-1), NO_TOKEN, jnp.argmax(logits, -1)).astype(np.int32)
+        best = _best(logits)
         if self.key is None or self.temperature is None:
             return best
         tokens = jnp.broadcast_to(jnp.arange(logits.shape[-1], dtype=np.int32), logits.shape)
@@ -92,3 +93,15 @@ def _number(name: str, given: ArrayLike) -> Tensor:
         raise InputError(f"{name} must be one number, not {given!r}. To use several, map with jax.vmap")
     result: Tensor = x.astype(np.float32)
     return result
+
+
+def _best(logits: jax.Array) -> jax.Array:
+    """The first likeliest token of each row, or NO_TOKEN where a logit is NaN.
+
+    XLA's argmax takes one element at a time, so it sees only the maxima of runs, and then the best run.
+    """
+    spare, rows = -logits.shape[-1] % _RUN, len(logits)
+    runs = jnp.pad(logits, ((0, 0), (0, spare)), constant_values=-np.inf).reshape(rows, -1, _RUN)
+    run = lax.argmax(runs.max(-1), 1, np.int32)
+    place = lax.argmax(jnp.take_along_axis(runs, run[:, None, None], 1)[:, 0], 1, np.int32)
+    return jnp.where(jnp.isnan(abs(logits).sum(-1)), NO_TOKEN, run * _RUN + place)

@@ -31,7 +31,16 @@ def _dot(op: core.Dot, p: Padder, node: Node, a: Part, b: Part) -> Results:
         for x, axes in zip((a, b), op.contract, strict=True)
     ]
     left = a.data if finite[0] else p.filled(a, op.contract[0])
-    return core.apply(op, left, b.data if finite[1] and not finite[0] else p.filled(b, op.contract[1]))
+    y = core.apply(op, left, b.data if finite[1] and not finite[0] else p.filled(b, op.contract[1]))
+    return _with_spare_rows(p, node, y)
+
+
+def _with_spare_rows(p: Padder, node: Node, y: Value) -> Value:
+    """Notes which rows of a product by a weight are padding."""
+    is_real = p.mask(Part(y, node.outputs[0].shape), range(y.rank - 1))
+    if is_real is None or p.for_gradients or y.inputs[1:] == () or y.inputs[1].node.varies:
+        return y
+    return core.apply(core.SpareRows(), y, core.broadcast_to(is_real, y.shape))
 
 
 def static_pads(
@@ -86,7 +95,7 @@ def _conv(op: core.Conv, p: Padder, node: Node, x: Part, kernel: Part) -> Result
     y, pads = static_pads(
         p, x, 1, list(zip(kernel.shape[:-2], op.strides, op.dilations, op.pads, counts, strict=True)), 0
     )
-    return core.apply(replace(op, pads=pads), y, weights)
+    return _with_spare_rows(p, node, core.apply(replace(op, pads=pads), y, weights))
 
 
 @rule.register

@@ -41,9 +41,12 @@ def _reduce_window(op: core.ReduceWindow, p: Padder, node: Node, x: Part) -> Res
 def _softmax(op: core.Softmax, p: Padder, node: Node, x: Part) -> Results:
     """Pads a Softmax. Its result is finite even if the real axis is empty, so a product need not zero it."""
     size, dtype = x.shape[op.axis], x.data.dtype
-    if p.bounds.range(size)[0] > 0:
-        return core.apply(op, p.filled(x, [op.axis], -inf))
-    return core.apply(op, p.filled(x, [op.axis], core.where(p.size(size) > 0, core.constant(-inf, dtype), 0)))
+    lowest = core.constant(-inf, dtype)
+    y = p.filled(
+        x, [op.axis], lowest if p.bounds.range(size)[0] > 0 else core.where(p.size(size) > 0, lowest, 0)
+    )
+    is_hidden = y is not x.data and isinstance(y.op, core.Select)
+    return core.apply(op, core.apply(core.HidePadding(), *y.inputs) if is_hidden else y)
 
 
 @rule.register

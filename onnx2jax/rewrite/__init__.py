@@ -14,10 +14,12 @@ from onnx2jax.rewrite.common.fold_affine import fold_affine
 from onnx2jax.rewrite.common.integer_products import integer_products
 from onnx2jax.rewrite.common.layout import sink_transposes
 from onnx2jax.rewrite.common.packed_weights import packed_lookups, packed_products
+from onnx2jax.rewrite.common.pads import fold_pads
 from onnx2jax.rewrite.common.reciprocals import use_reciprocals
 from onnx2jax.rewrite.common.recognise import recognise
 from onnx2jax.rewrite.common.shared_heads import share_heads
 from onnx2jax.rewrite.common.simplify import simplify
+from onnx2jax.rewrite.kernels import make_kernels
 from onnx2jax.rewrite.rules import Note, Rewrite, Site, apply_rewrite
 from onnx2jax.rewrite.target import Target
 
@@ -27,13 +29,19 @@ def plain_form(node: Node, site: Site) -> Value | None:
     return core.inline(node.op, node.inputs) if isinstance(node.op, core.Composite) else None
 
 
+def drop_spare_rows(node: Node, site: Site) -> Value | None:
+    """Drops the notes that only a kernel reads, so that other rewrites see their patterns."""
+    return node.inputs[0] if isinstance(node.op, core.SpareRows) else None
+
+
 _COMMON: Mapping[str, Sequence[Rewrite]] = {
     "recognise": (simplify, recognise, use_reciprocals),
     "heads": (share_heads,),
     "forms": (packed_products, packed_lookups, plain_form),
-    "layout": (sink_transposes, simplify, fold_affine),
+    "layout": (sink_transposes, simplify, fold_affine, fold_pads),
+    "generated": (drop_spare_rows, simplify),
     "integers": (integer_products,),
-    "kernels": (),
+    "choices": (),
     "storage": (),
 }
 _OWN = {"cpu": cpu.REWRITES, "gpu": gpu.REWRITES, "tpu": gpu.REWRITES}
@@ -57,16 +65,23 @@ def rewrite(
 
     def run(graph: Graph, *phases: str) -> Graph:
         for phase in phases:
+            log = None if notes is None else notes.setdefault(phase, [])
+            if phase == "generated":
+                graph = make_kernels(graph, target, log)
             for each in (*_OWN[target.platform].get(phase, ()), *_COMMON[phase]):
                 if optimize or each in _NEEDED:
-                    log = None if notes is None else notes.setdefault(phase, [])
                     graph = apply_rewrite(graph, each, target, log)
         return graph
 
-    graph = run(numerics.trace_surrogates(graph), "recognise", "heads", "forms", "layout")
+    # A graph with kernels is never differentiated.
+    if target.kernels:
+        graph = numerics.without_surrogates(graph)
+    else:
+        graph = numerics.trace_surrogates(apply_rewrite(graph, drop_spare_rows, target))
+    graph = run(graph, "recognise", "heads", "forms", "layout")
     if product_type is not None:
         graph = numerics.autocast(graph, product_type)
-    graph = run(graph, "integers", "kernels", "storage")
+    graph = run(graph, *["generated"] * bool(target.kernels), "integers", "choices", "storage")
     if target.stores_halves:
         graph = numerics.store_halves(numerics.narrow_products(graph), product_type)
     return numerics.widen_halves(graph, target.stores_halves)

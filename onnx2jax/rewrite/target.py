@@ -7,6 +7,7 @@ from typing import Literal
 
 import numpy as np
 
+from onnx2jax.core.kernels.ops import Processor
 from onnx2jax.rewrite.choice import Choice, Tuner
 
 
@@ -18,9 +19,9 @@ class Target:
     stores_halves: bool  # whether a 16-bit product is much faster if its result is 16 bits wide too
     cores: int = 1
     keeps_barriers: bool = True  # whether `core.stored` keeps XLA from fusing two loops into one
-    shares_batches: bool = True  # whether batching products costs no speed, and uses all cores
     keeps_weights: bool = True  # whether a rearranged weight is made once, and not on every call
     is_partitioned: bool = False  # whether the program runs on several devices
+    kernels: Processor | None = None  # set if the program may call generated kernels
     tuner: Tuner | None = None  # times forms on this machine
 
     def pick(self, choice: Choice) -> str:
@@ -46,7 +47,6 @@ CPU = Target(
     stores_halves=False,
     cores=core_count(),
     keeps_barriers=_IS_NEW,
-    shares_batches=_IS_NEW,
 )
 GPU = Target("gpu", lanes=32, block_bytes=2**28, stores_halves=True)
 TPU = Target("tpu", lanes=128, block_bytes=2**28, stores_halves=True)

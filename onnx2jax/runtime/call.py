@@ -11,7 +11,7 @@ from onnx2jax.lowering.types import whole
 from onnx2jax.runtime.bounded.direct import DirectCalls
 from onnx2jax.runtime.edits import Chains
 from onnx2jax.runtime.exact import ExactRun
-from onnx2jax.runtime.executable import executable_for, target_of
+from onnx2jax.runtime.executable import executable_for
 from onnx2jax.runtime.inputs import Tensor, converted, in_trace, is_traced, moving_freely, protected
 from onnx2jax.runtime.keys import Slots
 from onnx2jax.runtime.program import Program
@@ -88,7 +88,7 @@ def _kinds(program: Program, given: Sequence[object], kwargs: Mapping[str, objec
     if in_trace() or getattr(jax.config, "jax_transfer_guard_host_to_device", None) not in (None, "allow"):
         return None
     settings = jax.enable_x64.value, jax.default_device.value, jax.default_matmul_precision.value
-    parts: list[object] = [program.digest, *settings, *kwargs]
+    parts: list[object] = [program.digest, *settings, jax.debug_nans.value, *kwargs]
     for x in given:
         if type(x) is np.ndarray:
             parts += x.shape, x.dtype
@@ -113,8 +113,8 @@ def _shortcut(run: ExactRun, inputs: Mapping[str, object], outputs: Sequence[obj
     if len(order) < len(step.inputs):  # it also takes a key
         return None
     executable = executable_for(program.store, program.options, step.graph)
-    variant = executable.variant(target_of((*(slots[slot] for slot in step.inputs), *weights.committed)))
-    prepared, count = tuple(weights.prepared(variant.preparation).values()), len(outputs)
+    bound = executable.bound(weights, (slots[slot] for slot in step.inputs), is_direct=True)
+    variant, prepared, count = executable.variant(bound.target), tuple(bound.prepared.values()), len(outputs)
     compiled = weakref.ref(variant.direct)  # only the store keeps it alive
     may_fail = bool(executable.checks) and executable.graph.outputs[-1].node.varies
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -10,7 +10,9 @@ import jax
 from onnx2jax import core, numerics
 from onnx2jax.core import Graph, InputError
 from onnx2jax.lowering import Context, evaluate, types
-from onnx2jax.lowering.deferred import Deferred, Use
+from onnx2jax.lowering.deferred import Deferred, Use, as_operand
+from onnx2jax.lowering.inference import TwoForms
+from onnx2jax.lowering.kernels import host
 from onnx2jax.rewrite.target import CPU, GPU, TPU, Target
 from onnx2jax.runtime import faults
 from onnx2jax.runtime.inputs import Tensor, is_traced
@@ -108,14 +110,45 @@ class Executable:
         code = core.replay(Graph(self.graph.inputs, self.graph.outputs[count:]), graph.inputs)
         return Graph(graph.inputs, (*graph.outputs[:count], *code))
 
+    def with_kernels(self, target: Target) -> Target:
+        """The target with generated kernels, if this machine, the options and JAX's settings allow them."""
+        options, is_debugging = self._options, jax.debug_nans.value or jax.debug_infs.value
+        if not (options.kernels and options.optimize and options.dtype in (None, core.dtypes.FLOAT32)):
+            return target
+        if target.platform != "cpu" or target.is_partitioned or not jax.sharding.get_abstract_mesh().empty:
+            return target
+        return (
+            target
+            if is_debugging or self._has_gradient
+            else replace(target, kernels=host.processor(target.cores))
+        )
+
+    @cached_property
+    def _has_gradient(self) -> bool:
+        return any(isinstance(node.op, core.Grad) for node in self.graph.all_nodes())
+
     def bound(self, weights: Weights, inputs: Iterable[object], *, is_direct: bool) -> "Bound":
-        """Picks the likeliest target, and prepares the weights for it."""
+        """Picks the likeliest target, and prepares the weights for it.
+
+        Under a trace only a frozen model gets kernels here. It also gets the weights that derivatives use.
+        """
         target = target_of((*inputs, *weights.committed))
-        raw = {} if is_direct else weights.raw(self.graph, self.context)
+        if is_direct:
+            target = self.with_kernels(target)
+            return Bound(weights.prepared(self.variant(target).preparation), {}, self, target, is_direct)
+        raw = weights.raw(self.graph, self.context)
         is_frozen = any(x.size >= _LARGE_WEIGHT for x in weights.frozen.values())
         if not is_frozen and any(is_traced(x) and x.size >= _LARGE_WEIGHT for x in raw.values()):
             target = replace(target, keeps_weights=False)
-        return Bound(weights.prepared(self.variant(target).preparation), raw, self, target, is_direct)
+        prepared = weights.prepared(self.variant(target).preparation)
+        if weights.frozen and weights.is_traced and target.keeps_weights:
+            target = self.with_kernels(target)
+            prepared = prepared | weights.prepared(self.variant(target).preparation)
+        return Bound(prepared, raw, self, target, is_direct)
+
+    def split(self, results: Sequence[jax.Array]) -> "Results":
+        outputs = list(results)
+        return Results(outputs, outputs.pop() if self.checks else None)
 
 
 class Results(NamedTuple):
@@ -140,7 +173,7 @@ class Bound:
         variant = executable.variant(likeliest)
         if self.is_direct:
             prepared = (self.prepared[key] for key in variant.preparation.values)
-            return self.split(variant.flat(*prepared, *inputs))
+            return executable.split(variant.flat(*prepared, *inputs))
         leaves, tree = jax.tree.flatten((list(inputs), self.prepared, self.raw))
 
         def onnx_model(use: Use, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
@@ -148,6 +181,8 @@ class Bound:
             target = likeliest if use.platform == likeliest.platform else other
             if use.is_partitioned and use.platform == "cpu":
                 target = replace(target, is_partitioned=True)
+            if use != Use("cpu"):
+                target = replace(target, kernels=None)
             own = executable.variant(target, use.for_gradients)
             sized = partial(_onnx_model_traced, own.graph, replace(executable.context, sizes=sizes or {}))
             results: list[jax.Array] = (sized if sizes else own.traced)(*jax.tree.unflatten(tree, arrays))
@@ -155,11 +190,40 @@ class Bound:
 
         opens = executable.x64 or not variant.has_wide_derivatives
         stage = Deferred(onnx_model, likeliest.platform, variant.is_wide, opens, watches_program=True)
-        return self.split(stage(*leaves))
+        return executable.split(stage(*leaves))
 
-    def split(self, results: Sequence[jax.Array]) -> Results:
-        outputs = list(results)
-        return Results(outputs, outputs.pop() if self.executable.checks else None)
+
+@dataclass(frozen=True)
+class LateBound:
+    """An executable with concrete weights, for a trace. It binds them once it knows what the trace is for."""
+
+    store: Store
+    executable: Executable
+    weights: Weights
+
+    @staticmethod
+    def of(
+        store: Store, executable: Executable, weights: Weights, inputs: Sequence[Tensor]
+    ) -> "LateBound | None":
+        """None if the stage can have no kernels in this trace."""
+        traced = [x for x in inputs if is_traced(x)]
+        if weights.is_traced or any(types.is_wide(x.dtype) and not executable.x64 for x in traced):
+            return None
+        if any(not jax.typeof(x).sharding.mesh.empty for x in traced):
+            return None
+        target = executable.with_kernels(target_of((*inputs, *weights.committed)))
+        return LateBound(store, executable, weights) if target.kernels else None
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Results:
+        forms = TwoForms(partial(self._run, is_fast=True), partial(self._run, is_fast=False))
+        return self.executable.split(
+            self.weights.forms.setdefault(self.executable, forms)(list(map(as_operand, inputs)))
+        )
+
+    def _run(self, inputs: Sequence[jax.Array], *, is_fast: bool) -> list[jax.Array]:
+        bound = self.executable.bound(self.weights, inputs, is_direct=is_fast)
+        outputs, fault = jitted(self.store, Bound.__call__, [], [bound], is_nested=True)(bound, list(inputs))
+        return outputs if fault is None else [*outputs, fault]
 
 
 def executable_for(
@@ -179,14 +243,17 @@ def run_directly(executable: Executable, weights: Weights, inputs: Sequence[Tens
     with jax.core.eval_context():
         bound = executable.bound(weights, inputs, is_direct=True)
         direct = executable.variant(bound.target).direct
-        return bound.split(direct(*bound.prepared.values(), *map(types.whole, inputs)))
+        return executable.split(direct(*bound.prepared.values(), *map(types.whole, inputs)))
 
 
 def run_traced(
     store: Store, executable: Executable, weights: Weights, inputs: Sequence[Tensor], sizes: Mapping[str, int]
 ) -> Results:
     """Adds a stage to the caller's trace."""
-    bound, inputs = executable.bound(weights, inputs, is_direct=False), list(map(types.whole, inputs))
+    inputs = list(map(types.whole, inputs))
+    if not sizes and (late := LateBound.of(store, executable, weights, inputs)):
+        return late(inputs)
+    bound = executable.bound(weights, inputs, is_direct=False)
     return bound(inputs, sizes) if sizes else jitted(store, Bound.__call__, [], [bound])(bound, inputs)
 
 
@@ -208,12 +275,13 @@ def jitted(
     static: Sequence[Hashable],
     uses: Sequence[Bound],
     *key: Hashable,
+    is_nested: bool = False,
 ) -> Callable[..., _Result]:
     """Compiles a function of its `static` first arguments and some executables, for the store to own.
 
     `key` has what else would compile it again.
     """
-    options = compiler_options(uses[0].target) if uses and uses[0].is_direct else None
+    options = compiler_options(uses[0].target) if uses and uses[0].is_direct and not is_nested else None
 
     def onnx_model(*arguments: object) -> _Result:  # a new function, since JAX's programs last as long as it
         return function(*static, *arguments)
@@ -221,5 +289,7 @@ def jitted(
     stages = tuple((x.executable, x.target, x.is_direct) for x in uses)
     nodes = partial(_size, *(x.executable.graph for x in uses))
     return store.compiled(
-        (function, *static, stages, *key), partial(jax.jit, onnx_model, compiler_options=options), nodes
+        (function, *static, stages, is_nested, *key),
+        partial(jax.jit, onnx_model, compiler_options=options),
+        nodes,
     )

@@ -76,9 +76,11 @@ def frozen_weights(
         graphs = [_with_sample_sizes(normalized(whole, target)) if program.options.optimize else whole]
     frozen: dict[str, Tensor] = {SEAL: jax.device_put(np.float32(0))}
     for graph in graphs:
-        preparation = executable_for(program.store, program.options, graph).variant(target).preparation
-        ready = weights.prepared(preparation).items()
-        frozen |= {key: x for key, x in ready if not isinstance(preparation.values[key].op, core.Weight)}
+        executable = executable_for(program.store, program.options, graph)
+        for each in (target, executable.with_kernels(target)):  # derivatives need the first
+            preparation = executable.variant(each).preparation
+            ready = weights.prepared(preparation).items()
+            frozen |= {key: x for key, x in ready if not isinstance(preparation.values[key].op, core.Weight)}
     return frozen
 
 
@@ -100,12 +102,12 @@ def _with_sample_sizes(graph: Graph) -> Graph:
 
     def rule(node: core.Node, operands: Sequence[core.Value]) -> None:
         op = node.op
-        if not isinstance(op, core.Dot | core.Conv | core.ConvTranspose):
+        if not isinstance(op, core.Dot | core.Conv | core.ConvTranspose | core.PackedDot):
             return
-        x, weight = operands
+        x, weight, *parts = operands
         if weight.node.varies or core.is_static(x.shape) or not core.dtypes.is_float(x.dtype):
             return
-        if isinstance(op, core.Dot):
+        if isinstance(op, core.Dot | core.PackedDot):
             shapes = [
                 [n if isinstance(n, int) else size if axis else batch for axis, n in enumerate(x.shape)]
                 for batch, size in _PRODUCT_SAMPLES
@@ -116,7 +118,7 @@ def _with_sample_sizes(graph: Graph) -> Graph:
         for shape in shapes:
             sample = core.parameter(core.TensorType(x.dtype, tuple(shape)))
             with suppress(core.ShapeError):
-                outputs.append(core.apply(op, samples.setdefault((x, sample.shape), sample), weight))
+                outputs.append(core.apply(op, samples.setdefault((x, sample.shape), sample), weight, *parts))
 
     core.apply_rule(graph, lambda _: rule)
     return Graph((*graph.inputs, *samples.values()), tuple(outputs))

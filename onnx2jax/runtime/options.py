@@ -39,6 +39,7 @@ class Options:
     mode: Callable[[OnnxGraph], OnnxGraph] | None = None
     edited: tuple[str, ...] = ()  # the tensors that pass through a function that each call supplies
     tuner: Tuner | None = None
+    kernels: bool = True
 
     def rewritten(self, graph: Graph, target: Target, notes: dict[str, list[Note]] | None = None) -> Graph:
         tuned = replace(target, tuner=self.tuner) if target.platform == "cpu" else target

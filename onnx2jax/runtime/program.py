@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
+from typing import Any, cast
 
 import numpy as np
 
@@ -88,6 +89,14 @@ class Program:
         """A program with other options, which takes the same params and buffers even if it needs fewer."""
         graph = _selected(self.model, options)
         return replace(self, options=options, graph=graph, expansions=itertools.count(1))
+
+    def viewed(self, **changes: Any) -> "Program":
+        """This program with some options changed. It keeps that one, and so what that one compiles."""
+        key = tuple(changes.items())
+        found = self.views.get(key) or self.views.add(
+            key, self.with_options(replace(self.options, **changes))
+        )
+        return cast(Program, found)
 
     def changed(
         self, change: Change, options: Options, roles: WeightRoles, added: Mapping[str, TensorType]

@@ -13,6 +13,7 @@ from onnx2jax import core
 from onnx2jax.core import Graph, dtypes
 from onnx2jax.core.dtypes import Array
 from onnx2jax.lowering import Context, types
+from onnx2jax.lowering.inference import TwoForms
 from onnx2jax.reader.external import unmapped
 from onnx2jax.runtime.inputs import Tensor, is_sharded, is_traced
 from onnx2jax.runtime.prepared import Preparation
@@ -47,6 +48,7 @@ class Weights:
         self.arrays, self.frozen = arrays, frozen
         self.is_traced = any(map(is_traced, (*arrays.values(), *frozen.values())))
         self.shortcuts: dict[Hashable, Shortcut] = {}  # by the kinds of a call's arguments
+        self.forms: weakref.WeakValueDictionary[object, TwoForms] = weakref.WeakValueDictionary()  # in traces
         # A prepared weight lives as long as some executable that uses it does.
         self._shared: weakref.WeakValueDictionary[str, jax.Array] = weakref.WeakValueDictionary()
         self._held: weakref.WeakKeyDictionary[Preparation, dict[str, Tensor]] = weakref.WeakKeyDictionary()

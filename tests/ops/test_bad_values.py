@@ -149,5 +149,5 @@ def test_vmap_marks_just_the_examples_that_raise(name):
 def test_a_token_outside_a_quantized_table_is_an_error():
     body = f"y = {MS}GatherBlockQuantized<block_size=16, bits=8>(d, i, s)"
     model = onnx2jax.load(build(body, {"i": i64(0)}, {"d": np.ones((3, 16), np.uint8), "s": normal(3, 1)}))
-    with pytest.raises(onnx2jax.InputError, match='"y".*index 3 is out of range'):
+    with pytest.raises(onnx2jax.InputError, match=r'"y".*index 3 is out of range'):
         model(i64(3))

@@ -14,9 +14,7 @@ from onnx2jax.rewrite.cpu.fusion_limits import (
     store_reduced,
     store_residuals,
 )
-from onnx2jax.rewrite.cpu.joined_products import join_products
 from onnx2jax.rewrite.cpu.pooling import pool_by_slices, short_sums
-from onnx2jax.rewrite.cpu.two_cores import on_two_cores
 from onnx2jax.rewrite.cpu.updates import update_once
 from onnx2jax.rewrite.cpu.wide import concat_in_groups, share_slices
 from onnx2jax.rewrite.rules import Rewrite
@@ -25,13 +23,11 @@ REWRITES: Mapping[str, Sequence[Rewrite]] = {
     "heads": (divide_late,),
     "forms": (attention_in_cache,),
     "integers": (byte_products,),
-    "kernels": (
+    "choices": (
         choose_convolutions,
         pool_by_slices,
         short_sums,
-        join_products,
         few_rows,
-        on_two_cores,
         few_queries,
         update_once,
     ),

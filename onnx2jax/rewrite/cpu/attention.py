@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from onnx2jax import core
 from onnx2jax.core import Attention, Composite, Dot, Node, Op, Softmax, Value
 from onnx2jax.rewrite.common.blocks import in_blocks
+from onnx2jax.rewrite.kernels.attention import has_attention
 from onnx2jax.rewrite.rules import Declined, Site
 
 
 def attention_in_cache(node: Node, site: Site) -> Value | Declined | None:
     """Computes long attention a block of heads and queries at a time, so that the scores stay in cache."""
     match node:
-        case Node(Composite(Attention())):
+        case Node(Composite(Attention()) as op) if not _gets_kernel(op, site):
             return in_blocks(node, site.target.block_bytes, "its scores fit in cache")
     return None
 
@@ -19,7 +20,9 @@ def attention_in_cache(node: Node, site: Site) -> Value | Declined | None:
 def divide_late(node: Node, site: Site) -> Value | Declined | None:
     """Divides by the softmax's sum after the product with the values, which saves a pass over the scores."""
     match node:
-        case Node(Composite(Attention(keys, (axis,)) as meaning, body) as op, operands):
+        case Node(Composite(Attention(keys, (axis,)) as meaning, body) as op, operands) if not _gets_kernel(
+            op, site
+        ):
             if core.at_most(keys, node.outputs[0].shape[axis]) is not False:
                 return Declined("it has no more scores than results")
             softmaxes = [n.inputs[0] for n in body.nodes if _weighs_by_softmax(n.op, n.inputs)]
@@ -27,6 +30,10 @@ def divide_late(node: Node, site: Site) -> Value | Declined | None:
                 return Declined("its softmax does not go straight into the product")
             return core.composite(meaning, core.inline(op, operands, _divided_late), operands)
     return None
+
+
+def _gets_kernel(op: Composite, site: Site) -> bool:
+    return site.target.kernels is not None and has_attention(op.body)
 
 
 def _weighs_by_softmax(op: Op, operands: Sequence[Value]) -> bool:

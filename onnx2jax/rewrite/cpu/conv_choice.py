@@ -9,6 +9,7 @@ from typing import TypeAlias
 from onnx2jax import core
 from onnx2jax.core import Conv, Node, Shape, Value, dtypes
 from onnx2jax.rewrite.choice import Choice
+from onnx2jax.rewrite.common.whole_sums import holds_integers, needs_whole_sums
 from onnx2jax.rewrite.cpu.conv_costs import ESTIMATES, Sizes
 from onnx2jax.rewrite.cpu.conv_depthwise import depthwise
 from onnx2jax.rewrite.cpu.conv_gradients import with_fast_gradients
@@ -28,7 +29,6 @@ _Form: TypeAlias = Callable[[Conv, Value, Value, Shape], Value]
 _MAX_TERMS = 81  # the most that one compiled loop adds up
 _MAX_PRODUCTS = 9  # the most matrix products that one convolution becomes
 _MAX_COPY = 2**23  # elements that a form may spread a tensor into
-_MAX_OPS_TO_STEP = 4
 _WINOGRAD = ("row_tiles", "small_tiles", "large_tiles", "side_by_side")  # side_by_side may use the tiles
 
 
@@ -38,9 +38,9 @@ def choose_convolutions(node: Node, site: Site) -> Value | None:
         return None
     match node:
         case Node(Conv() as op, (x, kernel)):
-            return _convolve(site.target, op, x, kernel, plain_sums=_feeds_step(node.outputs[0], site))
+            return _convolve(site.target, op, x, kernel, plain_sums=needs_whole_sums(node, site.users))
         case Node(core.ConvTranspose(groups=1) as op, (x, kernel)) if set(op.dilations) == {1}:
-            convolve = partial(_convolve, site.target, plain_sums=_feeds_step(node.outputs[0], site))
+            convolve = partial(_convolve, site.target, plain_sums=needs_whole_sums(node, site.users))
             return by_phases(op, x, kernel, convolve) if core.is_static(kernel.shape) else None
     return None
 
@@ -145,7 +145,7 @@ def convolution_choice(target: Target, op: Conv, x: Value, kernel: Value, plain_
             target, batch, padded, core.static(shape[1:-1]), tuple(window), op.strides, *channels, inside
         )
         # The test that guards Winograd's method reads the whole batch, so devices would wait for each other.
-        ruled_out = _WINOGRAD if plain_sums or target.is_partitioned or _holds_integers(x) else ()
+        ruled_out = _WINOGRAD if plain_sums or target.is_partitioned or holds_integers(x) else ()
         names = (name for name in _candidates(op, sizes, x.dtype.itemsize >= 4) if name not in ruled_out)
         estimates = {name: _estimate(name, op, sizes, x.dtype.itemsize >= 4) for name in names}
     bound = {name: partial(_applied, forms[name], op, shape) for name in estimates}
@@ -154,32 +154,6 @@ def convolution_choice(target: Target, op: Conv, x: Value, kernel: Value, plain_
 
 def _applied(form: _Form, op: Conv, shape: Shape, x: Value, kernel: Value) -> Value:
     return form(op, x, kernel, shape)
-
-
-def _holds_integers(x: Value) -> bool:
-    """Whether `x` is known to hold whole numbers, whose sums must stay exact."""
-    while isinstance(x.op, core.Transpose | core.Reshape | core.Slice | core.Pad):
-        x = x.inputs[0]
-    match x:
-        case Value(core.Convert(), (source,)):
-            return not dtypes.is_float(source.dtype)
-        case Value(core.Unary(name)):
-            return name in ("floor", "ceil", "round", "sign")
-    return False
-
-
-def _feeds_step(y: Value, site: Site, depth: int = _MAX_OPS_TO_STEP) -> bool:
-    """Whether `y` soon reaches an op that jumps at whole numbers, and so shows if a whole sum is inexact."""
-    for user in filter(None, site.users.get(y, ()) if depth else ()):
-        match user.op:
-            case core.Unary("floor" | "ceil" | "sign") | core.Compare("eq") | core.Binary("rem"):
-                return True
-            case core.Convert(dtype) if not dtypes.is_float(dtype):
-                return True
-            case core.Binary("add" | "sub" | "mul" | "div") | core.Transpose() | core.Reshape():
-                if _feeds_step(user.outputs[0], site, depth - 1):
-                    return True
-    return False
 
 
 def _in_best_form(target: Target, op: Conv, x: Value, kernel: Value) -> Value:

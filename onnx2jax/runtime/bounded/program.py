@@ -14,7 +14,7 @@ from onnx2jax.expand import BoundedExpansion
 from onnx2jax.lowering import sub_byte
 from onnx2jax.padding import Bounds, GuardedGraph, fitted, pad_graph
 from onnx2jax.runtime import faults
-from onnx2jax.runtime.executable import Bound, Executable, executable_for
+from onnx2jax.runtime.executable import Bound, Executable, LateBound, executable_for
 from onnx2jax.runtime.host import numeric_ending
 from onnx2jax.runtime.inputs import Form, Slot, Tensor
 from onnx2jax.runtime.keys import KEY, SEEDED_KEY
@@ -59,7 +59,7 @@ class BoundedProgram:
 
 
 def trace_bounded(
-    program: Bound, tensors: Sequence[Tensor], sizes: Sequence[Tensor]
+    program: Bound | LateBound, tensors: Sequence[Tensor], sizes: Sequence[Tensor]
 ) -> tuple[list[jax.Array], jax.Array]:
     """Adds a bounded program to the current trace. It gives the outputs, and whether they are valid."""
     vector = jnp.stack(sizes, dtype=jnp.int32) if sizes else jnp.zeros(0, jnp.int32)

@@ -22,7 +22,7 @@ from onnx2jax.runtime.bounded.program import (
     exposed,
     trace_bounded,
 )
-from onnx2jax.runtime.executable import Bound, jitted
+from onnx2jax.runtime.executable import Bound, LateBound, jitted
 from onnx2jax.runtime.faults import marked
 from onnx2jax.runtime.inputs import Tensor, in_trace, is_traced, moving_freely, protected
 from onnx2jax.runtime.keys import Slots
@@ -68,10 +68,14 @@ def call_padded(
     )
     tensors = [whole(protected(slots[slot], can_wait=False)[0]) for slot in model.slots.values()]
     executable = bounded.executable(program.store, program.options)
-    bound = executable.bound(weights, tensors, is_direct=not in_trace())
-    flags = [x.valid for x in padded.values()]
-    run = jitted(program.store, _marked_results, [len(model.outputs)], [bound])
-    data, lengths, valid = run(bound, tensors, list(sizes.values()), flags)
+    rest = tensors, list(sizes.values()), [x.valid for x in padded.values()]
+    if any(map(is_traced, tensors)) and (late := LateBound.of(program.store, executable, weights, tensors)):
+        data, lengths, valid = _marked_results(len(model.outputs), late, *rest)
+    else:
+        bound = executable.bound(weights, tensors, is_direct=not in_trace())
+        data, lengths, valid = jitted(program.store, _marked_results, [len(model.outputs)], [bound])(
+            bound, *rest
+        )
     found = dict(zip(varying, lengths, strict=True))
     outputs = [
         Padded(exposed(array, y), {i: found[n] for i, n in enumerate(y.shape) if isinstance(n, Dim)}, valid)
@@ -81,12 +85,16 @@ def call_padded(
 
 
 def _marked_results(
-    count: int, program: Bound, tensors: list[Tensor], sizes: list[list[jax.Array]], flags: list[jax.Array]
+    count: int,
+    program: Bound | LateBound,
+    tensors: list[Tensor],
+    sizes: list[list[Tensor]],
+    flags: list[Tensor],
 ) -> tuple[list[jax.Array], list[jax.Array], jax.Array]:
     """Runs the program, and gives its `count` outputs, their sizes, and whether they are valid."""
     results, valid = trace_bounded(program, tensors, [same[0] for same in sizes])
     for flag in (*flags, *(size == same[0] for same in sizes for size in same[1:])):
-        valid &= flag.astype(bool)
+        valid &= jnp.asarray(flag, bool)
     return [marked(y, valid) for y in results[:count]], results[count:], valid
 
 

@@ -10,7 +10,6 @@ from onnx2jax.core.dtypes import FLOAT32, INT8, INT32, UINT8
 from onnx2jax.rewrite.common.integer_products import integer_products
 from onnx2jax.rewrite.cpu.byte_products import byte_products
 from onnx2jax.rewrite.cpu.few_rows import few_rows, product_choice
-from onnx2jax.rewrite.cpu.two_cores import on_two_cores
 from onnx2jax.rewrite.rules import apply_rewrite
 from onnx2jax.rewrite.target import CPU
 from tests.rewrite.graphs import checked, count, few_examples, graph_of, run, tensor, weight
@@ -94,27 +93,6 @@ def test_the_choice_follows_the_shapes(rows, shape, with_avx2, with_avx512):
     product = core.Dot(((1,), (0,))), tensor(rows, shape[0]), weight("w", *shape)
     picks = [product_choice(replace(TARGET, lanes=lanes), *product).cheapest for lanes in (8, 16)]
     assert picks == [with_avx2, with_avx512]
-
-
-AVX2 = replace(TARGET, lanes=8, shares_batches=True)
-
-
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize(
-    ("rows", "columns", "batched"),
-    [((2, 7, 14), 96, True), ((1, 7, 7), 320, True), ((49,), 321, False), ((4, 4), 320, False)],
-    ids=["by rows", "by columns", "an odd count", "too little work"],
-)
-def test_a_small_product_is_halved_for_two_cores(axis, rows, columns, batched):
-    w = weight("w", *((160, columns) if axis == 0 else (columns, 160)))
-    rewritten = checked(on_two_cores, core.dot(tensor(*rows, 160), w, ([len(rows)], [axis])), target=AVX2)
-    assert [bool(x.op.batch[0]) for x in rewritten.nodes if isinstance(x.op, core.Dot)] == [batched]
-
-
-@pytest.mark.parametrize("change", [{"cores": 1}, {"lanes": 16}, {"shares_batches": False}])
-def test_a_small_product_stays_whole_where_halves_would_not_pay(change):
-    graph = graph_of(tensor(98, 160) @ weight("w", 160, 320))
-    assert apply_rewrite(graph, on_two_cores, replace(AVX2, **change)).digest == graph.digest
 
 
 @pytest.mark.parametrize("transposed", [False, True])

@@ -1,0 +1,52 @@
+"""Replaces parts of a graph with kernels. Each kind of kernel takes a pass, and XLA gets all that is left."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from onnx2jax import core
+from onnx2jax.core import Graph, Node, Value
+from onnx2jax.core.kernels.ops import Processor
+from onnx2jax.rewrite.kernels.batches import split_batches
+from onnx2jax.rewrite.kernels.fusing import Fusion, fuse_attention, fuse_products, fuse_rows
+from onnx2jax.rewrite.kernels.operands import Operands
+from onnx2jax.rewrite.kernels.products import narrow_transposed
+from onnx2jax.rewrite.kernels.recurrences import whole_recurrences
+from onnx2jax.rewrite.kernels.zero_points import split_zero_points
+from onnx2jax.rewrite.rules import Note, apply_rewrite
+from onnx2jax.rewrite.target import Target
+
+_Finder: TypeAlias = Callable[[Graph, Node, set[Node]], Fusion | None]
+
+
+def _apply(graph: Graph, find: _Finder, processor: Processor, notes: list[Note] | None) -> Graph:
+    """Offers each node to `find`, the last first, as the end of a kernel."""
+
+    def make_rule(body: Graph) -> core.Rule:
+        fusions, taken, new = dict[Node, Fusion](), set[Node](), dict[Value, Value]()
+        for node in reversed(body.nodes):
+            if node.varies and node not in taken and (fusion := find(body, node, taken)):
+                fusions[node] = fusion
+                taken |= fusion.region.nodes
+
+        def rule(node: Node, operands: Sequence[Value]) -> Value | Sequence[Value] | None:
+            new.update(zip(node.inputs, operands, strict=True))
+            if node not in fusions:
+                return None
+            result = fusions[node].build(Operands(processor), new)
+            if notes is not None:
+                notes.append(Note(find.__name__, fusions[node].subject, node.origin, None))
+            return result
+
+        return rule
+
+    return core.apply_rule(graph, make_rule)
+
+
+def make_kernels(graph: Graph, target: Target, notes: list[Note] | None = None) -> Graph:
+    assert target.kernels
+    graph = split_batches(graph)
+    for rewrite in (narrow_transposed, split_zero_points, whole_recurrences):
+        graph = apply_rewrite(graph, rewrite, target, notes)
+    for find in (fuse_attention, fuse_products, fuse_rows):
+        graph = _apply(graph, find, target.kernels, notes)
+    return graph

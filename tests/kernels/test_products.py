@@ -1,0 +1,188 @@
+"""Products, convolutions and pools on seeded random shapes."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from onnx2jax import core
+from onnx2jax.core.dtypes import FLOAT32, INT8, INT32, UINT8
+from tests.kernels.harness import PROCESSORS, WIDTHS, agree, kinds, on_each, with_kernels
+from tests.models import normal
+from tests.rewrite.graphs import graph_of, tensor, weight
+
+CASES = range(5)
+COLUMNS = [1, 3, 8, 16, 17, 24, 40, 64, 70, 130]
+
+
+def pick(rng, *options):
+    return options[rng.integers(len(options))]
+
+
+def ending(rng, y):
+    """Some of the steps that follow a product in real networks."""
+    columns, bias = y.shape[-1], weight("b", y.shape[-1])
+    return pick(
+        rng,
+        lambda: y,
+        lambda: core.where(y + bias <= 0, 0, y + bias),
+        lambda: core.clip(y * bias + tensor(*y.shape), 0, 6),
+        lambda: y * core.sigmoid(y) * tensor(y.shape[0], *[1] * (y.rank - 2), columns),
+        lambda: core.tanh(y / 8 + tensor(*y.shape[:-1], 1)) + tensor(*y.shape[:-1], columns + 3)[..., 2:-1],
+    )()
+
+
+def spoiled(rng, x):
+    """Mostly ordinary data, and else data with a NaN in it."""
+    array = rng.standard_normal(x.shape, np.float32)
+    if rng.random() < 0.4:
+        array.flat[rng.integers(array.size)] = np.nan
+    return {x: array}
+
+
+def window(rng, rank, most=4):
+    """Taps, strides, dilations and pads, and an image that is large enough for them."""
+    taps, strides, dilations = (rng.integers(1, n, rank).tolist() for n in (most + 1, 4, 3))
+    pads = [tuple(rng.integers(0, pick(rng, 1, k + 1), 2).tolist()) for k in taps]
+    sizes = [
+        (k - 1) * step + 1 + pick(rng, 0, 1, 6, 40 // rank) for k, step in zip(taps, dilations, strict=True)
+    ]
+    return taps, strides, dilations, pads, sizes
+
+
+@on_each(WIDTHS)
+def test_matrix_products(processor, rng):
+    for case in CASES:
+        rows, depth, columns = pick(rng, 1, 2, 7, 13, 200), pick(rng, 1, 5, 32, 67, 1300), pick(rng, *COLUMNS)
+        x = tensor(pick(rng, 1, 3), rows + 1, depth + 2)
+        y = x[:, 1:, 2:] @ pick(
+            rng, weight("w", depth, columns), core.transpose(weight("w", columns, depth), (1, 0))
+        )
+        agree(processor, ending(rng, y / depth**0.5), given=spoiled(rng, x), kind="Product", mapped=not case)
+
+
+@on_each(WIDTHS)
+@pytest.mark.parametrize("transposed", [False, True], ids=["plain", "transposed"])
+def test_convolutions(processor, transposed, rng):
+    for case in CASES:
+        rank, groups, inputs, outputs = (
+            pick(rng, 1, 2, 2, 3),
+            pick(rng, 1, 1, 3),
+            pick(rng, 2, 3, 12, 33),
+            pick(rng, *COLUMNS),
+        )
+        taps, strides, dilations, pads, sizes = window(rng, rank, 5 - rank)
+        x = tensor(pick(rng, 1, 2), groups * inputs, *(size + 2 * transposed for size in sizes))
+        kernel = weight(
+            "k", *taps, *((groups * inputs, outputs) if transposed else (inputs, groups * outputs))
+        )
+        pads = [(min(a, 1), min(b, 1) - 1) for a, b in pads] if transposed else pads
+        y = core.conv(
+            core.moveaxis(x, 1, -1), kernel, strides, dilations, pads, groups, transposed=transposed
+        )
+        given = {} if transposed else spoiled(rng, x)  # XLA's own form spreads a NaN over the gaps
+        agree(processor, ending(rng, y / 8), given=given, kind="Product", mapped=not case)
+
+
+@on_each(WIDTHS)
+def test_a_long_sum_over_taps_goes_in_blocks(processor):
+    y = core.conv(tensor(1, 6, 7, 400), weight("k", 3, 3, 400, 70) / 60, (1, 1), (1, 2), [(1, 1), (2, 2)])
+    agree(processor, y, kind="Product")
+
+
+@on_each(WIDTHS)
+def test_winograd(processor, rng):
+    for case in range(3):
+        x, outputs = (
+            tensor(pick(rng, 1, 2), *rng.integers(14, 40, 2).tolist(), pick(rng, 16, 19, 48)),
+            pick(rng, *COLUMNS[3:]),
+        )
+        pads = [tuple(rng.integers(0, 3, 2).tolist()) for _ in range(2)]
+        y = core.conv(x, weight("k", 3, 3, x.shape[-1], outputs) / 16, (1, 1), (1, 1), pads)
+        agree(processor, ending(rng, y), given=spoiled(rng, x), tolerance=5e-5, mapped=not case)
+
+
+@on_each(WIDTHS)
+@pytest.mark.parametrize("value", [np.nan, np.inf, 1e20, -9999])
+def test_a_fill_value_stays_in_its_windows(processor, value):
+    x, image = tensor(1, 20, 20, 16), normal(1, 20, 20, 16)
+    image[0, 9, 9, 3], image[0, :, 14:] = value, 0
+    y = core.conv(x, weight("k", 3, 3, 16, 16), (1, 1), (1, 1), [(1, 1)] * 2)
+    agree(processor, y, given={x: image}, kind="Winograd")
+
+
+@on_each(WIDTHS)
+def test_depthwise_convolutions_and_pools(processor, rng):
+    for case in range(8):
+        rank, channels, name = (
+            pick(rng, 1, 2, 2),
+            pick(rng, *COLUMNS[1:]),
+            pick(rng, "conv", "conv", "max", "sum"),
+        )
+        taps, strides, dilations, pads, sizes = window(rng, rank, 7)
+        x = tensor(pick(rng, 1, 2), *sizes, channels)
+        if name == "conv":
+            y = core.conv(x, weight("k", *taps, 1, channels), strides, dilations, pads, channels)
+        else:
+            edges = ((1, *each, 1) for each in (taps, strides, dilations))
+            y = core.apply(core.ReduceWindow(name, *edges, ((0, 0), *pads, (0, 0))), x)
+        agree(processor, ending(rng, y), given=spoiled(rng, x), kind="Depthwise", mapped=not case)
+
+
+def stored(name, dtype, *shape):
+    return core.apply(core.Weight(name, core.TensorType(dtype, shape)))
+
+
+@on_each(PROCESSORS)
+def test_8_bit_products_are_exact(processor, rng):
+    for case in range(4):
+        rows, depth, columns = pick(rng, 1, 7, 50), pick(rng, 1, 6, 64, 1301), pick(rng, *COLUMNS)
+        left, right = pick(rng, UINT8, INT8), pick(rng, UINT8, INT8)
+        x, w = tensor(rows, depth, dtype=left), stored("w", right, depth, columns)
+        a = core.convert(x, INT32) - core.convert(tensor(dtype=left), INT32)
+        b = (
+            core.convert(w, INT32) - core.convert(stored("z", right, columns), INT32)
+            if case % 2
+            else core.convert(w, INT32)
+        )
+        extremes = {y: np.full(y.shape, np.iinfo(y.dtype).max).astype(y.dtype) for y in (x, w) if case == 2}
+        agree(processor, a @ b, given=extremes, kind="Product", tolerance=0, mapped=not case)
+
+
+@on_each(WIDTHS)
+def test_quantized_weights(processor, rng):
+    for case in range(6):
+        bits, block, columns, blocks = (
+            pick(rng, 2, 4, 4, 8),
+            pick(rng, 16, 32),
+            pick(rng, *COLUMNS),
+            pick(rng, 1, 5),
+        )
+        parts = {"scales": (pick(rng, 1, blocks), columns), "zeros": pick(rng, (1, 1), (blocks, columns))}
+        parts |= {"offsets": (blocks, columns)} if case % 3 == 2 else {}
+        op = core.PackedDot(blocks * block - pick(rng, 0, 3), bits, block, tuple(parts), None, False, 2**20)
+        words = stored("words", INT32, blocks * block * bits // 32, columns)
+        y = core.apply(
+            op,
+            tensor(pick(rng, 1, 2, 3, 5, 40), op.rows),
+            words,
+            *(stored(x, FLOAT32, *parts[x]) for x in parts),
+        )
+        given = {words: rng.integers(-(2**31), 2**31, words.shape, np.int32)}
+        agree(processor, ending(rng, y / (8 * 2**bits)), given=given, kind="CodedProduct", mapped=not case)
+
+
+@on_each(WIDTHS[:1])
+def test_an_empty_product_is_left_to_xla(processor):
+    for rows, depth in ((0, 8), (8, 0)):
+        assert not kinds(agree(processor, tensor(rows, depth) @ weight("w", depth, 8)))
+
+
+@on_each(WIDTHS[:1])
+def test_the_steps_after_a_product_become_part_of_it(processor):
+    x = tensor(40, 32)
+    hidden = x @ weight("w", 32, 64) + weight("b", 64)
+    y = (hidden * (1 + core.unary("erf", hidden * 0.7))) @ weight("v", 64, 32) + x
+    graph = with_kernels(graph_of(y), replace(processor, cores=1))
+    assert kinds(graph) == ["Product"] * 2
+    assert not [node for node in graph.nodes if node.varies and isinstance(node.op, core.Elementwise)]
