@@ -5,7 +5,7 @@ from pathlib import Path
 import onnx.defs
 
 import onnx2jax.ops  # noqa: F401  (registers the operators)
-from onnx2jax.ops.registry import OPERATORS
+from onnx2jax.ops.registry import all_operators
 
 INTRODUCTION = """\
 # Supported operators
@@ -23,11 +23,11 @@ def page() -> str:
     for schema in onnx.defs.get_all_schemas_with_history():
         specified.setdefault((schema.domain, schema.name), set()).add(schema.since_version)
     lines = [INTRODUCTION]
-    for domain in sorted({domain for domain, _ in OPERATORS}):
-        names = sorted((name for known, name in OPERATORS if known == domain), key=str.lower)
+    for domain in sorted({domain for domain, _ in all_operators()}):
+        names = sorted((name for known, name in all_operators() if known == domain), key=str.lower)
         lines += [f"## {domain or 'ai.onnx'}", "", "| operator | versions |", "|---|---|"]
         for name in names:
-            starts = [op.since for op in OPERATORS[domain, name]]
+            starts = [op.since for op in all_operators()[domain, name]]
             versions = sorted(v for v in specified.get((domain, name), starts) if v >= starts[0])
             lines.append(f"| {name} | {', '.join(map(str, versions))} |")
         lines.append("")

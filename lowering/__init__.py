@@ -1,11 +1,23 @@
 """Lowers each core op to `jax.lax`, in a file per family of ops. Importing a family registers its rules."""
 
-from onnx2jax.lowering import control, elementwise, indexing, layout, linear, packed, reduction, sources
+from onnx2jax.lowering import (
+    checkpoints,
+    control,
+    elementwise,
+    indexing,
+    layout,
+    linear,
+    packed,
+    reduction,
+    sources,
+    stacking,
+)
 from onnx2jax.lowering.context import Context, evaluate
 from onnx2jax.lowering.kernels import primitive
 
 __all__ = [
     "Context",
+    "checkpoints",
     "control",
     "elementwise",
     "evaluate",
@@ -16,4 +28,5 @@ __all__ = [
     "primitive",
     "reduction",
     "sources",
+    "stacking",
 ]

@@ -158,6 +158,12 @@ def _jvp(
     def derivatives(use: Use, arrays: Arrays) -> Arrays:
         return both(use, arrays)[1]
 
+    def routed(use: Use, arrays: Arrays) -> Arrays:
+        """The tangents for the likeliest platform, and then the derivatives on any other. The rest are 0."""
+        if use.platform == deferred.platform:
+            return [*arrays[count:], *(ad.zeros_like_aval(jaxpr.out_avals[i]) for i in floats)]
+        return [*map(jnp.zeros_like, arrays[count:]), *derivatives(use, arrays)]
+
     def unless_likely(function: Callable[[Use, Arrays], Arrays], start: int) -> Deferred:
         """Defers `function`, but on the likeliest platform just returns the operands from `start` on."""
         return deferred.of(
@@ -173,10 +179,11 @@ def _jvp(
     else:
         # The function is traced into the caller's program for the likeliest platform. On any other, that
         # trace gets zero tangents and its results are replaced, so it is dead code.
-        passed = unless_likely(lambda use, xs: list(map(jnp.zeros_like, xs)), 0)(*changes)
-        results, moved = both(Use(deferred.platform), [*primals, *passed])
+        passed = deferred.of(routed)(*primals, *changes)
+        results, moved = both(Use(deferred.platform), [*primals, *passed[: len(moving)]])
         results = unless_likely(values, count)(*primals, *results)
-        moved = unless_likely(derivatives, end)(*primals, *changes, *moved)
+        elsewhere = unless_likely(lambda _, xs: xs[: len(floats)], len(floats))
+        moved = elsewhere(*passed[len(moving) :], *moved)
     zeros: Any = [ad.Zero(jax.typeof(y).to_tangent_aval()) for y in results]
     return results, replacing(zeros, floats, moved)
 
@@ -194,8 +201,7 @@ def transpose(cotangents: Arrays, *operands: Any, deferred: Deferred, **_: objec
             )
             return [results[i] for i in used]
 
-        examples = map(ad.zeros_like_aval, linear.values())
-        return list(jax.linear_transpose(by_linear, *examples)(list(arrays[len(known) :])))
+        return list(jax.linear_transpose(by_linear, *linear.values())(list(arrays[len(known) :])))
 
     if not used:
         return nothing

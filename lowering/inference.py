@@ -5,7 +5,7 @@ weights of the form that it does not run, and a derivative never makes those of 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -22,16 +22,18 @@ class TwoForms:
 
     fast: Callable[[Arrays], Arrays]
     general: Callable[[Arrays], Arrays]
+    types: list[object] = field(default_factory=list)  # of the arrays, once it has been traced
 
     def __call__(self, arrays: Arrays) -> list[jax.Array]:
         return list(_primitive.bind(*arrays, forms=self))
 
     def __repr__(self) -> str:
-        return "kernels"
+        """The fast form's program, which a printed jaxpr so shows."""
+        return str(jax.make_jaxpr(self.fast)(self.types))
 
 
 def _types(*operands: object, forms: TwoForms) -> tuple[object, object]:
-    jaxpr = jax.make_jaxpr(forms.fast)(operands)
+    jaxpr, forms.types[:] = jax.make_jaxpr(forms.fast)(operands), operands
     return jaxpr.out_avals, jaxpr.effects
 
 

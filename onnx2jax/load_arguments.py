@@ -1,6 +1,7 @@
 """Checks the keyword arguments of `load`, and brings each into one form."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -8,9 +9,15 @@ from jax.typing import DTypeLike
 
 from onnx2jax.core import InputError, dtypes
 from onnx2jax.core.dtypes import DType
+from onnx2jax.reader import OnnxGraph
+from onnx2jax.rewrite.choice import Tuner
 from onnx2jax.runtime.options import CustomOps, DeclaredShape
 
 _PRECISIONS = ("highest", "high", "default", "float32", "tensorfloat32", "bfloat16")
+
+Placement: TypeAlias = (
+    jax.sharding.Sharding | Callable[[str, tuple[int, ...]], jax.sharding.Sharding | None] | None
+)
 
 
 def checked_outputs(outputs: Iterable[str] | None) -> tuple[str, ...] | None:
@@ -69,3 +76,29 @@ def checked_custom_ops(custom_ops: CustomOps) -> CustomOps:
         if not (isinstance(key, tuple) and len(key) == 2 and callable(function)):
             raise InputError(f"custom_ops maps (domain, name) to a function, not {key!r} to {function!r}")
     return {("" if domain == "ai.onnx" else domain, name): f for (domain, name), f in custom_ops.items()}
+
+
+def checked_mode(training: bool | None) -> Callable[[OnnxGraph], OnnxGraph] | None:
+    if training is None:
+        return None
+    from onnx2jax.surgery.training import mode_for
+
+    return mode_for(training)
+
+
+def tuner() -> Tuner:
+    from onnx2jax.tuning import tuner
+
+    return tuner.Tuner()
+
+
+def checked_sharding(given: Placement, name: str, shape: tuple[int, ...]) -> jax.sharding.Sharding | None:
+    """The sharding of one weight, or None for the default device."""
+    sharding = given(name, shape) if callable(given) else given
+    if not isinstance(sharding, jax.sharding.Sharding | None):
+        raise InputError(f'sharding= gives {sharding!r} for "{name}", which is no jax.sharding.Sharding')
+    try:
+        _ = sharding and sharding.shard_shape(shape)
+    except (ValueError, IndexError, AssertionError) as error:
+        raise InputError(f'sharding= does not fit "{name}", of shape {list(shape)}: {error}') from None
+    return sharding

@@ -11,17 +11,18 @@ from jax.typing import DTypeLike
 from onnx2jax import load_arguments
 from onnx2jax.core import InputError
 from onnx2jax.core.collector import uncollected
+from onnx2jax.load_arguments import Placement
+from onnx2jax.lowering import disk
 from onnx2jax.model import Model
 from onnx2jax.reader import Declared, Source, read_model
 from onnx2jax.runtime.inputs import is_traced
+from onnx2jax.runtime.loaded import LoadedTensors
 from onnx2jax.runtime.options import CustomOps, Options, checked_dict
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.specs import TensorSpec
 from onnx2jax.runtime.weights import to_leaf
 from onnx2jax.surgery.choices import Trainable, named, program_with_params
-from onnx2jax.surgery.training import mode_for
 from onnx2jax.surgery.untying import untied
-from onnx2jax.tuning.tuner import Tuner
 
 
 @uncollected()
@@ -42,6 +43,7 @@ def load(
     training: bool | None = None,
     tune: bool = False,
     kernels: bool = True,
+    sharding: Placement = None,
 ) -> Model:
     """An ONNX model as a jitted JAX function.
 
@@ -64,6 +66,8 @@ def load(
             batch. By default the graph runs as it was exported.
         tune: True times the forms of convolutions and products on this CPU, and keeps the times on disk.
         kernels: False leaves all the work to XLA, in place of the kernels that are generated for a CPU.
+        sharding: Where the weights go, with no stop on the default device: a `jax.sharding.Sharding`, or a
+            function that gives one for a weight's name and shape.
     """
     chosen = Options(
         load_arguments.checked_outputs(outputs),
@@ -75,20 +79,31 @@ def load(
         load_arguments.checked_custom_ops(checked_dict("custom_ops", custom_ops)),
         bool(buckets),
         load_arguments.checked_bounds(checked_dict("bounds", bounds)),
-        mode_for(training),
-        tuner=Tuner() if tune else None,
+        load_arguments.checked_mode(training),
+        tuner=load_arguments.tuner() if tune else None,
         kernels=bool(kernels),
     )
     model, arrays = named(*read_model(source, chosen.custom_ops), names)
     model, arrays = untied(model, arrays, every_batch_norm=training is not None)
     program = program_with_params(model, arrays, chosen, trainable)
-    _ = program.signature  # an invalid model is refused now, not at its first call
+    _validate(program)
     program.check_bounds()
-    params, buffers = (
-        {name: to_leaf(arrays.pop(name), chosen.dtype) for name in role}
-        for role in (program.roles.params, program.roles.buffers)
-    )
-    return Model(program, params, buffers, {})
+    roles, leaves = program.roles, {}
+    for name in (*roles.params, *roles.buffers):
+        place = load_arguments.checked_sharding(sharding, name, arrays[name].shape)
+        leaves[name] = to_leaf(arrays.pop(name), chosen.dtype, place)
+    if sharding is not None:
+        return Model(program, {x: leaves[x] for x in roles.params}, {x: leaves[x] for x in roles.buffers}, {})
+    tensors = LoadedTensors(leaves)
+    return Model(program, tensors.view(roles.params), tensors.view(roles.buffers), {})
+
+
+def _validate(program: Program) -> None:
+    """Refuses an invalid model now, and not at its first call. An earlier process may have found it valid."""
+    if program.options.custom_ops or program.options.tuner:  # the digest then holds an address
+        _ = program.signature
+    else:
+        disk.remembered(lambda: (program.digest, program.types), lambda: bool(program.signature))
 
 
 def infer_shapes(source: Source) -> dict[str, TensorSpec]:

@@ -1,10 +1,13 @@
-"""The callable that `load` returns."""
+"""The callable that `load` returns.
+
+A method imports what only it needs, since importing it all would delay every first result.
+"""
 
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import Any, NoReturn, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 
 import jax
 import numpy as np
@@ -13,19 +16,17 @@ from onnx2jax import core
 from onnx2jax.core import InputError, dtypes
 from onnx2jax.lowering import Context
 from onnx2jax.lowering.types import edge_dtype, is_wide, whole
-from onnx2jax.runtime.bounded.traced import call_padded
 from onnx2jax.runtime.call import call
 from onnx2jax.runtime.freeze import FrozenStructure, current, frozen_weights
 from onnx2jax.runtime.inputs import Tensor, at_edge, converted
+from onnx2jax.runtime.loaded import Leaves
 from onnx2jax.runtime.program import Program, check_names
 from onnx2jax.runtime.specs import TensorSpec
 from onnx2jax.runtime.weights import Weights, read_only
-from onnx2jax.saving import save_model
-from onnx2jax.surgery.cut import cut
-from onnx2jax.surgery.lora import with_adapters
 from onnx2jax.surgery.probes import Edits, probed
-from onnx2jax.surgery.summary import Summary, summarize
-from onnx2jax.surgery.training import as_saved, in_training
+
+if TYPE_CHECKING:
+    from onnx2jax.surgery.summary import Summary
 
 # An array, a tuple of them, a list, a dict or None. Only the file says which.
 Outputs: TypeAlias = Any
@@ -92,6 +93,8 @@ class Model:
         Each input is an array or a `Padded`, and each output is a `Padded`, whose real part is exactly the
         unpadded result. A size that depends on data needs a bound, from its operator or from `load(bounds=)`.
         """
+        from onnx2jax.runtime.bounded.traced import call_padded
+
         outputs = call_padded(self._program, self._weights, self._program.named(args, kwargs), rng_key)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
@@ -128,6 +131,8 @@ class Model:
 
         It returns the outputs, and the new running statistics for `with_buffers`.
         """
+        from onnx2jax.surgery.training import in_training
+
         program, names = in_training(self._program)
         results = call(program, self.with_params(params)._weights, args, kwargs, rng_key)
         count = len(results) - len(names)
@@ -168,18 +173,34 @@ class Model:
         It starts as this model, and its `params` are the adapters alone. They are scaled by `alpha / rank`,
         which is 1 by default.
         """
+        from onnx2jax.surgery.lora import with_adapters
+
         program, adapters = with_adapters(self._program, patterns, rank, alpha, rng_key)
         return self._derived(program, adapters)
+
+    def with_remat(self, policy: Callable[..., bool] | None = None) -> "Model":
+        """A new model whose gradient needs little memory. Its params, results and gradients are this one's.
+
+        Each layer is computed again in the backward pass, and a run of equal layers is compiled once, as a
+        loop. `policy` is one of `jax.checkpoint_policies`, and says what a layer keeps all the same.
+        """
+        if policy is not None and not callable(policy):
+            raise InputError(f"policy must be None or one of jax.checkpoint_policies, not {policy!r}")
+        return Model(self._program.viewed(remat=core.Remat(policy)), self._params, self._buffers, {})
 
     def cut(self, *, inputs: Iterable[str] | None = None, outputs: Iterable[str] | None = None) -> "Model":
         """The part between these tensors, as a model that shares this one's weights.
 
         Its inputs are those named, and then those of this model that it still needs.
         """
+        from onnx2jax.surgery.cut import cut
+
         return self._derived(cut(self._program, inputs, outputs), {})
 
-    def summary(self) -> Summary:
+    def summary(self) -> "Summary":
         """The tree of modules, with the names and shapes of their weights and outputs, to print."""
+        from onnx2jax.surgery.summary import summarize
+
         return summarize(self._program)
 
     def _derived(self, program: Program, added: Params) -> "Model":
@@ -214,6 +235,9 @@ class Model:
 
         Above 2 GB the weights go to a `.data` file beside it. A save that fails leaves the old files whole.
         """
+        from onnx2jax.saving import save_model
+        from onnx2jax.surgery.training import as_saved
+
         program = self._program
         types = {name: core.TensorType(x.dtype, x.shape) for name, x in program.arrays.items()}
         save_model(
@@ -222,7 +246,13 @@ class Model:
 
     @cached_property
     def _weights(self) -> Weights:
-        return Weights({**self._params, **self._buffers}, current(self._frozen))
+        return Weights(self._params, self._buffers, current(self._frozen))
+
+    @cached_property
+    def _groups(self) -> tuple[Params, ...]:
+        return tuple(
+            dict(x) if isinstance(x, Leaves) else x for x in (self._params, self._buffers, self._frozen)
+        )
 
     @cached_property
     def _structure(self) -> Program | FrozenStructure:
@@ -233,7 +263,7 @@ class Model:
         return list(zip(keys, self.tree_flatten()[0], strict=True)), self._structure
 
     def tree_flatten(self) -> tuple[tuple[Params, ...], Program | FrozenStructure]:
-        return (self._params, self._buffers, self._frozen), self._structure
+        return self._groups, self._structure
 
     @classmethod
     def tree_unflatten(cls, structure: Program | FrozenStructure, children: Sequence[Params]) -> "Model":

@@ -4,29 +4,56 @@ import ctypes
 import hashlib
 import threading
 import weakref
-from functools import cache
+from functools import cache, partial
 
 import jax
 import llvmlite.binding as llvm
 
 from onnx2jax.core.kernels.ops import Kernel, Processor
+from onnx2jax.lowering import disk
 from onnx2jax.lowering.kernels import ffi, handler
-from onnx2jax.lowering.kernels.writers import planned
 
 TARGET = "onnx2jax_kernel"  # the name of the custom call
+_PLAIN = Processor(8, False, 1)
 
 
-def compiled(text: str, processor: Processor) -> llvm.ExecutionEngine:
-    """Machine code, which lasts as long as the result. The IR is final, so only the code generator runs."""
+def _machine(processor: Processor) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     level, vnni = ("x86-64-v4", "+avx512vnni") if processor.lanes == 16 else ("x86-64-v3", "+avxvnni")
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    machine = target.create_target_machine(level, vnni if processor.has_vnni else "", opt=2, jit=True)
-    context = llvm.create_context()  # the global one would keep every constant for ever
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(text, context), machine)
+    return target.create_target_machine(level, vnni if processor.has_vnni else "", opt=2, jit=True)
+
+
+_generator = cache(_machine)
+
+
+def compiled(text: str, processor: Processor) -> bytes:
+    """An object file. The IR is final, so only the code generator runs."""
+    # The global context would keep every constant for ever.
+    with llvm.create_context() as context, llvm.parse_assembly(text, context) as module:
+        code: bytes = _generator(processor).emit_object(module)
+    return code
+
+
+def linked(code: bytes) -> llvm.ExecutionEngine:
+    """Makes an object file runnable, for as long as the result lasts."""
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine(_PLAIN))
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
     engine.finalize_object()
     return engine
+
+
+def _handler_code() -> bytes:
+    return compiled(handler.module(), _PLAIN)
+
+
+def _kernel_code(kernel: Kernel, operands: int) -> tuple[bytes, int]:
+    """A kernel's object file, and the bytes of scratch memory that it needs."""
+    from onnx2jax.lowering.kernels.writers import planned
+
+    plan = planned(kernel, operands)
+    return compiled(plan.module(), kernel.processor), plan.scratch_bytes
 
 
 class Lease:
@@ -40,7 +67,7 @@ class Library:
     """The handler, and the code of the kernels that are in use."""
 
     def __init__(self) -> None:
-        engine = compiled(handler.module(), Processor(8, False, 1))
+        engine = linked(disk.remembered(lambda: TARGET, _handler_code))
         self._first = ctypes.c_int64.from_address(engine.get_global_value_address("first"))
         self._type = ffi.TypeInfo(ctypes.sizeof(ffi.TypeInfo), 0, engine.get_function_address("release"))
         self._entries: dict[int, handler.Entry] = {}
@@ -61,9 +88,8 @@ class Library:
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
         if digest not in self.code:
             self.sweep()
-            plan = planned(kernel, operands)
-            engine = compiled(plan.module(), kernel.processor)
-            self.code[digest] = engine, plan.scratch_bytes
+            code, scratch = disk.remembered(lambda: text, partial(_kernel_code, kernel, operands))
+            self.code[digest] = (engine := linked(code)), scratch
             self._entry(digest).run = engine.get_function_address("run")
         return self._leases.setdefault(digest, Lease(digest, self.code[digest][1]))
 

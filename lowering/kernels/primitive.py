@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from onnx2jax import core
-from onnx2jax.core.kernels.ops import Kernel, Panels
+from onnx2jax.core.kernels.ops import Kernel, Panels, ToPanels
 from onnx2jax.core.kernels.views import RESULT, Run, View, merged
 from onnx2jax.lowering.context import Context, Lowered, lower
 
@@ -27,6 +27,16 @@ _primitive.multiple_results = True
 @lower.register
 def _kernel(op: Kernel, context: Context, *operands: jax.Array) -> Lowered:
     return list(_primitive.bind(*operands, op=op))
+
+
+@lower.register
+def _to_panels(op: ToPanels, context: Context, x: jax.Array) -> Lowered:
+    groups, rows, columns = x.shape
+    if columns < op.width:
+        x = jnp.pad(x, ((0, 0), (0, 0), (0, op.width - columns)))
+    elif columns % op.width:
+        x = jnp.concatenate([x[..., : columns - columns % op.width], x[..., -op.width :]], 2)
+    return x.reshape(groups, rows // op.word, op.word, -1, op.width).transpose(0, 3, 1, 4, 2)
 
 
 def _types(*operands: object, op: Kernel) -> list[jax.core.ShapedArray]:

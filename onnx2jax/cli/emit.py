@@ -8,7 +8,7 @@ from onnx2jax.cli import samples, tracing
 from onnx2jax.core import Graph
 from onnx2jax.core.text import plain
 from onnx2jax.model import Model
-from onnx2jax.rewrite import plain_form
+from onnx2jax.rewrite.phases import plain_form
 from onnx2jax.rewrite.rules import Note
 from onnx2jax.runtime.exact import steps_of
 from onnx2jax.runtime.executable import Executable, target_of

@@ -27,8 +27,12 @@ from onnx2jax.core.composites import (
 from onnx2jax.core.containers import OBJECT, Boxed, Item, Kind, Maybe, Tail, TensorList, tensors_in
 from onnx2jax.core.control import (
     Body,
+    Checkpoint,
     Cond,
     Grad,
+    HalfResiduals,
+    Region,
+    Remat,
     Scan,
     While,
     close_body,
@@ -158,6 +162,7 @@ from onnx2jax.core.layout import (
     Reshape,
     Reverse,
     Slice,
+    StackLayers,
     Transpose,
     along,
     broadcast_to,

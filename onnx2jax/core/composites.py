@@ -74,6 +74,7 @@ class Composite(Op):
 
     meaning: Meaning
     body: Graph
+    body_names = ("body",)
 
     def infer(self, *operands: TensorType) -> TensorType:
         return self.body.outputs[0].type

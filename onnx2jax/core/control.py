@@ -57,6 +57,7 @@ class Cond(Op):
 
     if_true: Graph
     if_false: Graph
+    body_names = ("if_true", "if_false")
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         first, second = (tuple(y.type for y in branch.outputs) for branch in (self.if_true, self.if_false))
@@ -70,6 +71,7 @@ class While(Op):
     """Repeats `body` on the state while the state's first element, a boolean scalar, is true."""
 
     body: Graph
+    body_names = ("body",)
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         state = operands[: len(self.body.outputs)]
@@ -91,6 +93,7 @@ class Scan(Op):
     scanned: int
     reverse: bool = False
     recompute: bool = False  # whether reverse mode redoes each step rather than store its values
+    body_names = ("body",)
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         state = operands[: self.carries]
@@ -107,9 +110,41 @@ class Grad(Op):
 
     body: Graph
     count: int
+    body_names = ("body",)
 
     def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
         return operands[: self.count]
+
+
+@dataclass(frozen=True)
+class Remat:
+    """What a checkpoint keeps all the same: the values that one of `jax.checkpoint_policies` picks."""
+
+    policy: Callable[..., bool] | None = None
+
+
+@dataclass(frozen=True)
+class Region(Op):
+    """Computes its body, and differs from it only in what derivatives keep. Regions are made last of all."""
+
+    body: Graph
+    body_names = ("body",)
+
+    def infer(self, *operands: TensorType) -> tuple[TensorType, ...]:
+        return tuple(y.type for y in self.body.outputs)
+
+
+@dataclass(frozen=True)
+class Checkpoint(Region):
+    """A region that the backward pass computes again."""
+
+    remat: Remat
+    is_fenced: bool  # whether XLA must be kept from merging the two passes, as it cannot in a loop
+
+
+@dataclass(frozen=True)
+class HalfResiduals(Region):
+    """A region that keeps its large values for the backward pass in 16 bits."""
 
 
 def _is_free_to_repeat(node: Node) -> bool:

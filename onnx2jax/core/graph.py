@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cached_property
+from operator import attrgetter
 from types import EllipsisType
 from typing import ClassVar, NoReturn, TypeAlias
 
@@ -45,6 +46,7 @@ class Op:
     """A core op: a frozen dataclass of attributes, with a shape rule."""
 
     folds_dims: ClassVar[bool] = False  # whether `fold` accepts object arrays that hold Dims
+    body_names: ClassVar[tuple[str, ...]] = ()  # the attributes that are graphs
 
     def infer(self, *operands: TensorType) -> TensorType | tuple[TensorType, ...]:
         raise NotImplementedError
@@ -56,7 +58,7 @@ class Op:
     @property
     def bodies(self) -> dict[str, Graph]:
         """The graphs among the op's attributes, by attribute name."""
-        return {name: x for name, x in vars(self).items() if isinstance(x, Graph)}
+        return {name: getattr(self, name) for name in self.body_names}
 
 
 class Node:
@@ -70,11 +72,11 @@ class Node:
             charge(op)
         self.op = op
         self.inputs = inputs
-        self.outputs = tuple(Value(self, type_) for type_ in types)
+        self.outputs = tuple([Value(self, type_) for type_ in types])
         self.origin = origin.get()
         self.serial = next_serial()  # an operand is always older than its user
         # Whether it depends on an input, rather than on weights and constants alone.
-        self.varies: bool = isinstance(op, Parameter) or any(x.node.varies for x in inputs)
+        self.varies: bool = isinstance(op, Parameter) or True in [x.node.varies for x in inputs]
 
 
 Operand: TypeAlias = "Value | Dim | float"
@@ -252,7 +254,7 @@ def holds_dims(value: Value) -> bool:
 
 def apply_many(op: Op, *inputs: Value) -> tuple[Value, ...]:
     """Builds a node of `op` and returns its results. A small result of known operands is computed now."""
-    types = op.infer(*(x.type for x in inputs))
+    types = op.infer(*[x.type for x in inputs])
     if not isinstance(types, TensorType):
         return Node(op, inputs, types).outputs
     data = _fold(op, inputs, types)
@@ -317,7 +319,7 @@ def ancestors(
         if value.node not in seen and value not in stop and (among is None or among(value.node)):
             seen.add(value.node)
             pending.extend(value.node.inputs)
-    return sorted(seen, key=lambda node: node.serial)
+    return sorted(seen, key=attrgetter("serial"))
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -335,8 +337,13 @@ class Graph:
         """Yields the graph's nodes, and those inside their bodies at any depth."""
         for node in self.nodes:
             yield node
-            for body in node.op.bodies.values():
+            for body in node.op.bodies.values() if node.op.body_names else ():
                 yield from body.all_nodes()
+
+    @cached_property
+    def kinds(self) -> set[type[Op]]:
+        """The classes of its ops, with those inside bodies."""
+        return {type(node.op) for node in self.all_nodes()}
 
     @cached_property
     def weights(self) -> tuple[str, ...]:

@@ -145,6 +145,17 @@ class Concat(Op):
 
 
 @dataclass(frozen=True)
+class StackLayers(Op):
+    """Stacks the weights of equal layers on a new first axis, for a loop over them."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        return TensorType(operands[0].dtype, (len(operands), *operands[0].shape))
+
+    def fold(self, *operands: Array) -> Array:
+        return np.stack(operands)
+
+
+@dataclass(frozen=True)
 class Pad(Op):
     """Surrounds a tensor with a scalar. Negative amounts crop."""
 

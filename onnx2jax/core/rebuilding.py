@@ -17,7 +17,7 @@ Rule: TypeAlias = Callable[[Node, Sequence[Value]], Value | Sequence[Value] | No
 # Makes the rule for one graph or body, and so can first look at how that graph uses its values.
 RuleMaker: TypeAlias = Callable[[Graph], Rule]
 
-_WITH_BODIES = (Cond, While, Scan, Grad)
+WITH_BODIES = (Cond, While, Scan, Grad)
 
 
 def apply_rule(graph: Graph, make_rule: RuleMaker) -> Graph:
@@ -34,17 +34,20 @@ def replay(graph: Graph, inputs: Sequence[Value], make_rule: RuleMaker = keep_al
     """Builds the graph's nodes again on other `inputs`, through a rule, and returns the new outputs."""
     rule = make_rule(graph)
     new = dict(zip(graph.inputs, inputs, strict=True))
-    for node in graph.nodes:
-        operands = [new[x] for x in node.inputs]
-        token = origin.set(node.origin)
-        try:
-            results = rule(node, operands)
-            if results is None:
+    token = origin.set("")
+    try:
+        for node in graph.nodes:
+            origin.set(node.origin)
+            operands = tuple([new.get(x, x) for x in node.inputs])
+            if (results := rule(node, operands)) is None:
                 results = rebuild(node, operands, make_rule)
-        finally:
-            origin.reset(token)
-        new.update(zip(node.outputs, [results] if isinstance(results, Value) else results, strict=True))
-    return [new[y] for y in graph.outputs]
+            if results is not node.outputs:
+                new.update(
+                    zip(node.outputs, [results] if isinstance(results, Value) else results, strict=True)
+                )
+    finally:
+        origin.reset(token)
+    return [new.get(y, y) for y in graph.outputs]
 
 
 def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequence[Value]:
@@ -54,7 +57,7 @@ def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequ
 
     A check is always made anew, since an older node would count as lying outside the body being traced.
     """
-    if not isinstance(node.op, _WITH_BODIES):
+    if not isinstance(node.op, WITH_BODIES):
         is_same = tuple(operands) == node.inputs and not holds_check(node)
         return node.outputs if is_same else apply_many(node.op, *operands)
 

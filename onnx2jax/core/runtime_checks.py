@@ -132,4 +132,4 @@ def holds_check(node: Node) -> bool:
     """True if the node is a Check, or has one in a body at any depth."""
     if isinstance(node.op, Check):
         return True
-    return any(holds_check(inner) for body in node.op.bodies.values() for inner in body.nodes)
+    return bool(node.op.body_names) and any(Check in body.kinds for body in node.op.bodies.values())

@@ -1,13 +1,11 @@
 """Walks an ONNX graph and calls each node's operator, on symbolic shapes or on concrete ones."""
 
-from onnx2jax.expand.bounded import BoundedExpansion
 from onnx2jax.expand.nodes import Operators, check_supported
 from onnx2jax.expand.roles import WeightRoles, weight_roles
 from onnx2jax.expand.symbolic import SymbolicExpansion, size_stem
 from onnx2jax.expand.walk import Expansion
 
 __all__ = [
-    "BoundedExpansion",
     "Expansion",
     "Operators",
     "SymbolicExpansion",

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from onnx2jax import core
 from onnx2jax.core import InputError, Item, Shape, ShapeError, Size, TensorType, Value
-from onnx2jax.expand import BoundedExpansion
+from onnx2jax.expand.bounded import BoundedExpansion
 from onnx2jax.generation.conventions import Conventions
 from onnx2jax.generation.feeds import made_input
 from onnx2jax.generation.last_row import last_row

@@ -26,7 +26,8 @@ def without_surrogates(graph: Graph) -> Graph:
             return core.apply_many(node.op, *operands)
         return operands[0] if isinstance(node.op, core.WithGradient | core.Bilinear) else None
 
-    return core.apply_rule(graph, lambda _: rule)
+    has_any = core.WithGradient in graph.kinds or core.Bilinear in graph.kinds
+    return core.apply_rule(graph, lambda _: rule) if has_any else graph
 
 
 def quantized_values(nodes: Iterable[Node]) -> set[Value]:

@@ -14,10 +14,13 @@ The annotations below mark inputs with a special role. All but Fixed say that th
 shape, so that constants which feed it are part of the program and not weights.
 """
 
+import importlib
 import inspect
+import pkgutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
+from pathlib import Path
 from typing import Annotated, Protocol, TypeAlias, TypeVar, Unpack, get_args, get_origin, get_type_hints
 
 from onnx2jax import core
@@ -122,7 +125,9 @@ class Operator:
         )
 
 
-OPERATORS: dict[tuple[str, str], list[Operator]] = {}
+OPERATORS: dict[tuple[str, str], list[Operator]] = {}  # those that have been imported
+_COMPLETE: set[tuple[str, str]] = set()  # those of which all versions are there
+_COMMON = ("elementwise", "tensors", "products", "reductions", "windows", "quantization", "attention")
 
 
 def operator(name: str, *, since: int = 1, domain: str = "") -> Callable[[_Function], _Function]:
@@ -136,5 +141,32 @@ def operator(name: str, *, since: int = 1, domain: str = "") -> Callable[[_Funct
     return register
 
 
+@cache
+def _files() -> list[str]:
+    """The names of the modules of operators, with the subjects that most models need first."""
+    root = Path(__file__).parent
+    folders = sorted(x.name for x in pkgutil.iter_modules([str(root)]) if x.ispkg)
+    return [
+        ".".join(filter(None, (__package__, folder, file.name)))
+        for folder in dict.fromkeys((*_COMMON, *folders, ""))
+        for file in pkgutil.iter_modules([str(root / folder)])
+        if not file.ispkg
+    ]
+
+
+def all_operators() -> dict[tuple[str, str], list[Operator]]:
+    for name in _files():
+        importlib.import_module(name)
+    return OPERATORS
+
+
 def find_operator(domain: str, name: str, opset: int) -> Operator | None:
+    """The version of an operator for an opset. All its versions are in one file."""
+    if (domain, name) not in _COMPLETE:
+        for module in _files():
+            importlib.import_module(module)
+            if versions := OPERATORS.get((domain, name)):
+                importlib.import_module(versions[0].function.__module__)  # another thread may be inside it
+                _COMPLETE.add((domain, name))
+                break
     return next((op for op in reversed(OPERATORS.get((domain, name), [])) if op.since <= opset), None)

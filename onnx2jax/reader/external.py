@@ -14,20 +14,6 @@ from onnx2jax.core.dtypes import Array
 LFS_POINTER = b"version https://git-lfs"
 # Each mapping holds a file descriptor, and a process may have as few as 256. Further files are read.
 MAX_MAPPED_FILES = 64
-_ALIGNMENT = 64  # of memory that JAX on CPU adopts without a copy
-
-
-def unmapped(array: Array) -> Array:
-    """`array`, or a copy if its memory is a file's. JAX may adopt that, and the file may then change."""
-    owner: object = array
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if not isinstance(owner, mmap.mmap):
-        return array
-    memory = np.empty(array.nbytes + _ALIGNMENT, np.uint8)
-    copy: Array = np.ndarray(array.shape, array.dtype, memory.data, -memory.ctypes.data % _ALIGNMENT)
-    copy[...] = array
-    return copy
 
 
 class ExternalData:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 
 from onnx2jax import core
 from onnx2jax.core import Graph, Node, Value
+from onnx2jax.core.rebuilding import WITH_BODIES
 from onnx2jax.rewrite.target import Target
 
 
@@ -49,7 +50,7 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[No
     """Applies a rewrite in one pass over the graph and the bodies in it, operands first."""
 
     def make_rule(body: Graph) -> core.Rule:
-        site = Site(target, users=body.users | {x: [*body.users.get(x, ()), None] for x in body.inputs})
+        site = _site(body, target)
         users = dict(site.users)
 
         def rule(old: Node, operands: Sequence[Value]) -> Value | Sequence[Value]:
@@ -57,13 +58,26 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[No
             if results is not old.outputs:
                 for before, x in zip((*old.inputs, *old.outputs), (*operands, *results), strict=True):
                     site.users[x] = users.get(before, [])
-            answer = rewrite(node := results[0].node, site) if results else None
-            if answer is not None and notes is not None:
+            if not results or (answer := rewrite(node := results[0].node, site)) is None:
+                return results
+            if notes is not None:
                 subject = type(node.op.meaning if isinstance(node.op, core.Composite) else node.op).__name__
                 reason = answer.reason if isinstance(answer, Declined) else None
                 notes.append(Note(rewrite.__name__, subject, old.origin, reason))
-            return results if answer is None or isinstance(answer, Declined) else answer
+            return results if isinstance(answer, Declined) else answer
 
         return rule
 
-    return core.apply_rule(graph, make_rule)
+    def matches(body: Graph) -> bool:
+        """A search for one match, which is much quicker than a pass that changes nothing."""
+        site = _site(body, target)
+        inner = (
+            x for node in body.nodes if isinstance(node.op, WITH_BODIES) for x in node.op.bodies.values()
+        )
+        return any(rewrite(node, site) is not None for node in body.nodes) or any(map(matches, inner))
+
+    return core.apply_rule(graph, make_rule) if matches(graph) else graph
+
+
+def _site(body: Graph, target: Target) -> Site:
+    return Site(target, users=body.users | {x: [*body.users.get(x, ()), None] for x in body.inputs})

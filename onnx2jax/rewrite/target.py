@@ -20,6 +20,7 @@ class Target:
     cores: int = 1
     keeps_barriers: bool = True  # whether `core.stored` keeps XLA from fusing two loops into one
     keeps_weights: bool = True  # whether a rearranged weight is made once, and not on every call
+    is_lean: bool = False  # whether it is traced, and its derivatives are to keep little
     is_partitioned: bool = False  # whether the program runs on several devices
     kernels: Processor | None = None  # set if the program may call generated kernels
     tuner: Tuner | None = None  # times forms on this machine

@@ -114,8 +114,8 @@ def _shortcut(run: ExactRun, inputs: Mapping[str, object], outputs: Sequence[obj
         return None
     executable = executable_for(program.store, program.options, step.graph)
     bound = executable.bound(weights, (slots[slot] for slot in step.inputs), is_direct=True)
-    variant, prepared, count = executable.variant(bound.target), tuple(bound.prepared.values()), len(outputs)
-    compiled = weakref.ref(variant.direct)  # only the store keeps it alive
+    prepared, count = tuple(bound.prepared.values()), len(outputs)
+    compiled = weakref.ref(executable.direct(bound.target)[1])  # only the store keeps it alive
     may_fail = bool(executable.checks) and executable.graph.outputs[-1].node.varies
 
     def repeat(*given: Tensor) -> Sequence[object]:

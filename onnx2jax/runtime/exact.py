@@ -67,7 +67,7 @@ class ExactRun:
     def _execute(self, step: Step, inputs: Sequence[Tensor], has_tracers: bool) -> Sequence[Tensor]:
         store, options, weights = self.program.store, self.program.options, self.weights
         executable = executable_for(store, options, step.graph)
-        uses_traced = weights.is_traced and any(is_traced(weights.arrays[x]) for x in step.graph.weights)
+        uses_traced = weights.is_traced and any(map(weights.has_tracer, step.graph.weights))
         if has_tracers or uses_traced:
             outputs, fault = run_traced(store, executable, weights, inputs, self.arguments.sizes)
             self._faults += [] if fault is None else [(fault, executable.checks)]

@@ -1,5 +1,6 @@
 """Executables: one stage's graph, rewritten for each target that it meets and compiled by XLA."""
 
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -9,7 +10,7 @@ import jax
 
 from onnx2jax import core, numerics
 from onnx2jax.core import Graph, InputError
-from onnx2jax.lowering import Context, evaluate, types
+from onnx2jax.lowering import Context, disk, evaluate, types
 from onnx2jax.lowering.deferred import Deferred, Use, as_operand
 from onnx2jax.lowering.inference import TwoForms
 from onnx2jax.lowering.kernels import host
@@ -17,8 +18,9 @@ from onnx2jax.rewrite.target import CPU, GPU, TPU, Target
 from onnx2jax.runtime import faults
 from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.options import Options
-from onnx2jax.runtime.prepared import Preparation, expression_keys
+from onnx2jax.runtime.prepared import Preparation, expression_keys, to_prepare
 from onnx2jax.runtime.store import MAX_COMPILED_NODES, Store
+from onnx2jax.runtime.stored import StoredProgram
 from onnx2jax.runtime.weights import Weights
 
 TARGETS = {"cpu": CPU, "gpu": GPU, "tpu": TPU}
@@ -50,8 +52,9 @@ class Variant:
 
     def __init__(self, graph: Graph, target: Target, context: Context) -> None:
         forward = numerics.without_surrogates(graph)
-        self.graph, self.preparation = graph, Preparation(forward, context)
-        keys, order = self.preparation.keys, tuple(self.preparation.values)
+        self.graph, keys = graph, to_prepare(forward)
+        self.preparation = Preparation({key: x for x, key in keys.items()}, context)
+        order = tuple(self.preparation.values)
         flat = Graph((*keys, *forward.inputs), forward.outputs)
         values = (*graph.inputs, *(y for node in graph.all_nodes() for y in node.outputs))
         wide = list(filter(context.is_wide, values))
@@ -95,6 +98,7 @@ class Executable:
         self.graph, self.checks = numerics.discharge_checks(graph)
         self.context, self.x64 = options.context, jax.enable_x64.value
         self._variants: dict[tuple[Target, bool], Variant] = {}
+        self._stored: dict[Target, tuple[Preparation, StoredProgram]] = {}
 
     def variant(self, target: Target, for_gradients: bool = False) -> Variant:
         key = target, for_gradients and self._differentiable is not None
@@ -103,6 +107,24 @@ class Executable:
                 graph = self._options.rewritten(self._for_gradients() if key[1] else self.graph, target)
             self._variants.setdefault(key, Variant(graph, target, self.context))
         return self._variants[key]
+
+    def direct(self, target: Target) -> tuple[Preparation, Callable[..., Sequence[jax.Array]]]:
+        """What a direct call prepares, and its program. Both come from the disk, if they are there."""
+        options, is_debugging = self._options, jax.debug_nans.value or jax.debug_infs.value
+        is_plain = not (
+            is_debugging
+            or getattr(jax.config, "jax_disable_jit", False)
+            or options.custom_ops
+            or options.tuner
+        )
+        if not (is_plain and disk.folder() and jax.sharding.get_abstract_mesh().empty):
+            return self.variant(target).preparation, self.variant(target).direct
+        if target not in self._stored:
+            key = self.graph.digest, target, self.context, self.x64, options.dtype, options.optimize
+            values = disk.remembered(lambda: key, lambda: self.variant(target).preparation.values)
+            source = partial(_direct_source, weakref.proxy(self), target)
+            self._stored.setdefault(target, (Preparation(values, self.context), StoredProgram(key, source)))
+        return self._stored[target]
 
     def _for_gradients(self) -> Graph:
         assert self._differentiable is not None
@@ -113,7 +135,8 @@ class Executable:
     def with_kernels(self, target: Target) -> Target:
         """The target with generated kernels, if this machine, the options and JAX's settings allow them."""
         options, is_debugging = self._options, jax.debug_nans.value or jax.debug_infs.value
-        if not (options.kernels and options.optimize and options.dtype in (None, core.dtypes.FLOAT32)):
+        is_single = options.dtype is None or options.dtype == core.dtypes.FLOAT32
+        if not (options.kernels and options.optimize and is_single):
             return target
         if target.platform != "cpu" or target.is_partitioned or not jax.sharding.get_abstract_mesh().empty:
             return target
@@ -135,13 +158,14 @@ class Executable:
         target = target_of((*inputs, *weights.committed))
         if is_direct:
             target = self.with_kernels(target)
-            return Bound(weights.prepared(self.variant(target).preparation), {}, self, target, is_direct)
-        raw = weights.raw(self.graph, self.context)
+            return Bound(weights.prepared(self.direct(target)[0]), {}, self, target, is_direct)
+        raw, options = weights.raw(self.graph, self.context), self._options
+        target = replace(target, is_lean=options.remat is not None or options.product_type is not None)
         is_frozen = any(x.size >= _LARGE_WEIGHT for x in weights.frozen.values())
         if not is_frozen and any(is_traced(x) and x.size >= _LARGE_WEIGHT for x in raw.values()):
             target = replace(target, keeps_weights=False)
         prepared = weights.prepared(self.variant(target).preparation)
-        if weights.frozen and weights.is_traced and target.keeps_weights:
+        if weights.frozen and weights.is_traced and target.keeps_weights and not target.is_lean:
             target = self.with_kernels(target)
             prepared = prepared | weights.prepared(self.variant(target).preparation)
         return Bound(prepared, raw, self, target, is_direct)
@@ -149,6 +173,10 @@ class Executable:
     def split(self, results: Sequence[jax.Array]) -> "Results":
         outputs = list(results)
         return Results(outputs, outputs.pop() if self.checks else None)
+
+
+def _direct_source(executable: Executable, target: Target) -> tuple[jax.stages.Wrapped, Graph]:
+    return executable.variant(target).direct, executable.variant(target).graph
 
 
 class Results(NamedTuple):
@@ -177,7 +205,9 @@ class Bound:
         leaves, tree = jax.tree.flatten((list(inputs), self.prepared, self.raw))
 
         def onnx_model(use: Use, arrays: Sequence[jax.Array]) -> Sequence[jax.Array]:
-            other = replace(TARGETS[use.platform], keeps_weights=likeliest.keeps_weights)
+            other = replace(
+                TARGETS[use.platform], keeps_weights=likeliest.keeps_weights, is_lean=likeliest.is_lean
+            )
             target = likeliest if use.platform == likeliest.platform else other
             if use.is_partitioned and use.platform == "cpu":
                 target = replace(target, is_partitioned=True)
@@ -242,7 +272,7 @@ def run_directly(executable: Executable, weights: Weights, inputs: Sequence[Tens
     """Runs on concrete arrays. It does so even inside a trace, so that a shape can depend on the results."""
     with jax.core.eval_context():
         bound = executable.bound(weights, inputs, is_direct=True)
-        direct = executable.variant(bound.target).direct
+        _, direct = executable.direct(bound.target)
         return executable.split(direct(*bound.prepared.values(), *map(types.whole, inputs)))
 
 

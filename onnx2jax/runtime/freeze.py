@@ -10,7 +10,6 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Graph
-from onnx2jax.rewrite import normalized
 from onnx2jax.runtime.exact import steps_of
 from onnx2jax.runtime.executable import executable_for, target_of
 from onnx2jax.runtime.inputs import Tensor, is_traced
@@ -68,6 +67,8 @@ def frozen_weights(
     program: Program, weights: Weights, inputs: Mapping[str, object] | None
 ) -> dict[str, Tensor]:
     """Prepares the weights, by expression. A call that wants another form derives it, as if not frozen."""
+    from onnx2jax.rewrite.phases import normalized
+
     target = target_of(weights.committed)
     if inputs is not None:
         graphs = [x.graph for x in steps_of(program, weights, inputs) if not x.on_host]

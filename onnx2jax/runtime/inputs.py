@@ -18,8 +18,9 @@ from onnx2jax.reader import Declared
 Tensor: TypeAlias = jax.Array | Array
 # What a plan depends on: a tensor's type, a tuple of them for a sequence, or None for an empty optional.
 Form: TypeAlias = TensorType | tuple[TensorType, ...] | None
+Forms: TypeAlias = tuple[tuple[str, Form], ...]  # each input's, maybe with symbols for the sizes that vary
 # All that a plan depends on: each input's name and form, and whether JAX has 64-bit types on.
-Signature: TypeAlias = tuple[tuple[tuple[str, Form], ...], bool]
+Signature: TypeAlias = tuple[Forms, bool]
 # Where a call keeps an array: an input's name and which of its tensors it is, a key's name, or a number.
 Slot: TypeAlias = tuple[str, int] | str | int
 
@@ -60,6 +61,15 @@ def is_on_accelerator(array: object) -> bool:
     if not isinstance(array, jax.Array) or is_traced(array):
         return False
     return any(device.platform != "cpu" for device in array.devices())
+
+
+def on_device(array: Array) -> jax.Array:
+    """Gives JAX an array that nobody else holds. On a CPU it takes no copy of one that is aligned."""
+    if not array.flags.c_contiguous or array.ctypes.data % dtypes.ALIGNMENT:
+        array = dtypes.aligned_copy(array)
+    with jax.core.eval_context(), jax.enable_x64(types.is_wide(array.dtype)), jax.transfer_guard("allow"):
+        result: jax.Array = jax.device_put(array)
+        return result
 
 
 def protected(array: Tensor, can_wait: bool) -> tuple[Tensor, bool]:

@@ -9,10 +9,10 @@ import jax
 
 from onnx2jax import core, numerics
 from onnx2jax.core import Graph, InputError, Item, Value, dtypes
+from onnx2jax.core.collector import uncollected
 from onnx2jax.core.dtypes import DType
 from onnx2jax.lowering import Context, types
 from onnx2jax.reader import OnnxGraph
-from onnx2jax.rewrite import rewrite
 from onnx2jax.rewrite.choice import Tuner
 from onnx2jax.rewrite.rules import Note
 from onnx2jax.rewrite.target import Target
@@ -20,6 +20,7 @@ from onnx2jax.rewrite.target import Target
 CustomOps: TypeAlias = Mapping[tuple[str, str], Callable[..., object]]
 DeclaredShape: TypeAlias = tuple[int | str | None, ...]
 
+_LONG_GRAPH = 1000  # nodes
 _Key = TypeVar("_Key")
 _Entry = TypeVar("_Entry")
 
@@ -40,11 +41,22 @@ class Options:
     edited: tuple[str, ...] = ()  # the tensors that pass through a function that each call supplies
     tuner: Tuner | None = None
     kernels: bool = True
+    remat: core.Remat | None = None
 
+    @uncollected()
     def rewritten(self, graph: Graph, target: Target, notes: dict[str, list[Note]] | None = None) -> Graph:
+        from onnx2jax.rewrite.phases import rewrite
+
         tuned = replace(target, tuner=self.tuner) if target.platform == "cpu" else target
         graph = rewrite(graph, tuned, optimize=self.optimize, product_type=self.product_type, notes=notes)
-        return numerics.narrow_integers(graph, narrow_weights=not jax.enable_x64.value)
+        graph = numerics.narrow_integers(graph, narrow_weights=not jax.enable_x64.value)
+        if not target.is_lean and not (self.optimize and len(graph.nodes) > _LONG_GRAPH):
+            return graph
+        from onnx2jax.layers.regions import with_checkpoints, with_half_residuals, with_loops
+
+        if not target.is_lean:
+            return with_loops(graph)
+        return with_checkpoints(graph, self.remat) if self.remat else with_half_residuals(graph)
 
     @property
     def product_type(self) -> DType | None:

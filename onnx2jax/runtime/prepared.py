@@ -10,27 +10,27 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Graph, Node, Value, dtypes
+from onnx2jax.core.dtypes import Array
+from onnx2jax.core.kernels.ops import ToPanels
 from onnx2jax.lowering import Context, evaluate
-from onnx2jax.runtime.inputs import Tensor
+from onnx2jax.runtime.inputs import Tensor, on_device
 
 _MAX_GROWTH = 16  # unpacking or transforming a weight enlarges it by less; spreading it over a batch, by more
 _MAX_FREE_SLICE = 4096
 _SMALL = 2**18  # for up to so many elements, XLA would take longer to compile than NumPy takes to compute
 _MANY_LAYERS = 8  # so many that are prepared alike share a program, which saves compiling and scratch memory
+_QUICK_IN_NUMPY = (
+    core.Weight | core.Reshape | core.Transpose | core.Slice | core.Pad | core.Concat | core.StackLayers
+    | core.Broadcast | core.Convert | core.Dot | ToPanels
+)  # fmt: skip
 
 
 class Preparation:
-    """The largest expressions of weights and constants that a graph uses, and the means to compute them.
+    """Some expressions of weights and constants, by key, and the means to compute them."""
 
-    `values` has them by key. A graph may spell one several times, and `keys` has the key of each spelling.
-    """
-
-    def __init__(self, graph: Graph, context: Context) -> None:
-        keys = expression_keys(graph)
-        self.keys = {x: keys[x] for x in _worth_keeping(graph, keys)}
-        self.values = values = {key: x for x, key in self.keys.items()}
+    def __init__(self, values: Mapping[str, Value], context: Context) -> None:
+        self.values, self.context = values, context
         self.weights = {key: Graph((), (x,)).weights for key, x in values.items()}
-        self.context = context
 
         def prepare_weights(wanted: tuple[str, ...], weights: Mapping[str, Tensor]) -> list[jax.Array]:
             return evaluate(Graph((), tuple(values[key] for key in wanted)), context, (), weights)
@@ -38,27 +38,62 @@ class Preparation:
         self._compiled = jax.jit(prepare_weights, static_argnums=0)
         self._recipes: dict[str, Callable[..., list[jax.Array]]] = {}
 
-    def compute(self, wanted: Sequence[str], weights: Mapping[str, Tensor]) -> dict[str, jax.Array]:
-        """Computes some values. Whether NumPy or XLA does it never depends on earlier calls."""
-        nodes = core.ancestors(self.values[key] for key in wanted)
-        with jax.enable_x64(any(self.context.is_wide(y) for node in nodes for y in node.outputs)):
-            return self._compute(wanted, weights)
+    def in_numpy(self, key: str, weight: Callable[[str], Tensor]) -> jax.Array | None:
+        """Computes a value with no compilation, if it is small or only moves elements, and is on the CPU."""
+        x, context = self.values[key], self.context
+        nodes = core.ancestors([x])
+        is_cheap = all(isinstance(n.op, _QUICK_IN_NUMPY) or n.outputs[0].size <= _SMALL for n in nodes)
+        types = {y.dtype for node in nodes for y in node.outputs}
+        if not is_cheap or any(y.kind not in "biuf" or context.dtype(y) != y for y in types):
+            return None
+        stored = {n.outputs[0]: weight(n.op.name) for n in nodes if isinstance(n.op, core.Weight)}
+        if not all(map(_is_on_host, stored.values())):
+            return None
+        given = {y: np.asarray(array, y.dtype) for y, array in stored.items()}
+        result = core.evaluate_in_numpy([x], given, lambda _: True).get(x)
+        return None if result is None else on_device(result)
 
-    def _compute(self, wanted: Sequence[str], weights: Mapping[str, Tensor]) -> dict[str, jax.Array]:
-        small = _in_numpy([self.values[key] for key in wanted], weights, self.context)
-        found = {key: small[x] for key in wanted if (x := self.values[key]) in small}
-        recipes = {key: _recipe(self.values[key]) for key in wanted if key not in found}
+    def in_xla(self, wanted: Sequence[str], weights: Mapping[str, Tensor]) -> dict[str, jax.Array]:
+        nodes = core.ancestors(self.values[key] for key in wanted)
+        recipes, found = {key: _recipe(self.values[key]) for key in wanted}, dict[str, jax.Array]()
         repeats = Counter(recipe.digest for recipe in recipes.values())
-        for key, recipe in recipes.items():
-            if repeats[recipe.digest] >= _MANY_LAYERS:
-                run = self._recipes.setdefault(
-                    recipe.digest, jax.jit(partial(evaluate, recipe, self.context))
-                )
-                (found[key],) = run([weights[name] for name in self.weights[key]])
-        if rest := tuple(key for key in wanted if key not in found):
-            used = {name: weights[name] for key in rest for name in self.weights[key]}
-            found.update(zip(rest, self._compiled(rest, used), strict=True))
+        with jax.enable_x64(any(self.context.is_wide(y) for node in nodes for y in node.outputs)):
+            for key, recipe in recipes.items():
+                if repeats[recipe.digest] >= _MANY_LAYERS:
+                    run = jax.jit(partial(evaluate, recipe, self.context))
+                    run = self._recipes.setdefault(recipe.digest, run)
+                    (found[key],) = run([weights[name] for name in self.weights[key]])
+            if rest := tuple(key for key in wanted if key not in found):
+                used = {name: weights[name] for key in rest for name in self.weights[key]}
+                found.update(zip(rest, self._compiled(rest, used), strict=True))
         return found
+
+
+def to_prepare(graph: Graph) -> dict[Value, str]:
+    """The largest expressions of weights and constants that a graph uses, with their keys.
+
+    A graph may spell one several times.
+    """
+    keys = expression_keys(graph)
+    return {x: keys[x] for x in _worth_keeping(graph, keys)}
+
+
+def unpacker(x: Value) -> Callable[[Array], Array] | None:
+    """If `x` is a weight that has only been moved into panels, the function that gives the weight back."""
+    moves = core.ancestors([x])[:0:-1]
+    is_moved = all(isinstance(node.op, core.Reshape | core.Transpose) for node in moves[1:])
+    if not (isinstance(packing := x.op, ToPanels) and is_moved and Graph((), (x,)).weights):
+        return None
+
+    def unpack(array: Array) -> Array:
+        array = packing.unpacked(array, int(x.inputs[0].shape[2]))
+        for node in moves[1:]:
+            if isinstance(node.op, core.Transpose):
+                array = array.transpose(np.argsort(node.op.perm))
+            array = array.reshape(core.static(node.inputs[0].shape))
+        return array
+
+    return unpack
 
 
 def _recipe(x: Value) -> Graph:
@@ -91,7 +126,10 @@ def _worth_keeping(graph: Graph, known: Mapping[Value, str]) -> list[Value]:
     beneath: dict[Value, int] = {}  # the elements of the largest weight or constant that a value is made from
     for x in known:
         own = 0 if isinstance(x.op, core.Iota) else int(x.size)
-        beneath[x] = max((beneath[y] for y in x.inputs), default=own)
+        parts = [beneath[y] for y in dict.fromkeys(x.inputs)]
+        beneath[x] = (
+            sum(parts) if isinstance(x.op, core.Concat | core.StackLayers) else max(parts, default=own)
+        )
     wanted = {x for x in known for user in graph.users.get(x, ()) if not user or user.outputs[0] not in known}
     kept = []
     for x in filter(wanted.__contains__, reversed(beneath)):  # what is not kept wants its operands instead
@@ -112,21 +150,6 @@ def _is_free(x: Value) -> bool:
         case Value(core.Broadcast() | core.Reshape() | core.Barrier() | core.Unary("stop_gradient")):
             return True
     return False
-
-
-def _in_numpy(
-    wanted: Sequence[Value], weights: Mapping[str, Tensor], context: Context
-) -> dict[Value, jax.Array]:
-    """Computes those of `wanted` that NumPy can, from small weights on the CPU."""
-
-    def is_small(y: Value) -> bool:
-        return y.size <= _SMALL and y.dtype.kind in "biuf" and context.dtype(y.dtype) == y.dtype
-
-    nodes = core.ancestors(wanted)
-    stored = {n.outputs[0]: weights[n.op.name] for n in nodes if isinstance(n.op, core.Weight)}
-    given = {y: np.asarray(x, y.dtype) for y, x in stored.items() if is_small(y) and _is_on_host(x)}
-    arrays = core.evaluate_in_numpy(wanted, given, is_small)
-    return {y: jax.device_put(np.array(arrays[y], order="C")) for y in wanted if y in arrays}
 
 
 def _is_on_host(array: Tensor) -> bool:

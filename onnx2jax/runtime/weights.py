@@ -1,6 +1,7 @@
 """A model's weights, and what has been prepared from them."""
 
 import weakref
+from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -14,15 +15,22 @@ from onnx2jax.core import Graph, dtypes
 from onnx2jax.core.dtypes import Array
 from onnx2jax.lowering import Context, types
 from onnx2jax.lowering.inference import TwoForms
-from onnx2jax.reader.external import unmapped
+from onnx2jax.rewrite.target import core_count
 from onnx2jax.runtime.inputs import Tensor, is_sharded, is_traced
-from onnx2jax.runtime.prepared import Preparation
+from onnx2jax.runtime.loaded import Leaves
+from onnx2jax.runtime.prepared import Preparation, unpacker
 
+_MAX_THREADS = 4  # each holds one weight twice while it packs it
 Shortcut: TypeAlias = Callable[..., Sequence[object]]
 
 
-def to_leaf(array: Array, float_type: dtypes.DType | None) -> Tensor:
-    """Puts a weight on the default device. A double that `dtype=` would round stays whole, in NumPy."""
+def to_leaf(
+    array: Array, float_type: dtypes.DType | None, sharding: jax.sharding.Sharding | None = None
+) -> Tensor:
+    """Puts a weight on its devices. A double that `dtype=` would round stays whole, in NumPy.
+
+    JAX gets a copy, since it may adopt the memory, and that of a file may change.
+    """
     is_float = array.dtype in dtypes.STANDARD_FLOATS
     if is_float and float_type is not None and float_type.itemsize > array.itemsize:
         array = array.astype(types.edge_dtype(float_type))
@@ -31,7 +39,7 @@ def to_leaf(array: Array, float_type: dtypes.DType | None) -> Tensor:
         return read_only(array.copy())
     held = array if is_double else array.astype(types.edge_dtype(array.dtype), copy=False)
     with jax.core.eval_context(), jax.enable_x64(is_double or jax.enable_x64.value):
-        leaf: jax.Array = jax.device_put(unmapped(held))
+        leaf: jax.Array = jax.device_put(dtypes.aligned_copy(held), sharding)
         return leaf.block_until_ready()
 
 
@@ -44,9 +52,15 @@ def read_only(array: Array) -> Array:
 class Weights:
     """The owner of a model's weights and their prepared forms. `arrays` and `frozen` may hold tracers."""
 
-    def __init__(self, arrays: Mapping[str, Tensor], frozen: Mapping[str, Tensor]) -> None:
-        self.arrays, self.frozen = arrays, frozen
-        self.is_traced = any(map(is_traced, (*arrays.values(), *frozen.values())))
+    def __init__(
+        self, params: Mapping[str, Tensor], buffers: Mapping[str, Tensor], frozen: Mapping[str, Tensor]
+    ) -> None:
+        self.arrays: Mapping[str, Tensor] = ChainMap(params, buffers)  # type: ignore[arg-type]
+        self.frozen = frozen
+        # Loaded tensors are concrete and are not committed, so there is no need to look at them.
+        self._loaded = {name: x.tensors for x in (params, buffers) if isinstance(x, Leaves) for name in x}
+        self._others = [x for own in (params, buffers) if not isinstance(own, Leaves) for x in own.values()]
+        self.is_traced = any(map(is_traced, (*self._others, *frozen.values())))
         self.shortcuts: dict[Hashable, Shortcut] = {}  # by the kinds of a call's arguments
         self.forms: weakref.WeakValueDictionary[object, TwoForms] = weakref.WeakValueDictionary()  # in traces
         # A prepared weight lives as long as some executable that uses it does.
@@ -55,18 +69,21 @@ class Weights:
 
     @cached_property
     def is_sharded(self) -> bool:
-        return any(map(is_sharded, self.arrays.values()))
+        return any(map(is_sharded, self._others))
 
     @cached_property
     def committed(self) -> list[jax.Array]:
         """One weight that is committed to a device, if any is. It decides where a program runs."""
-        concrete = (x for x in self.arrays.values() if isinstance(x, jax.Array) and not is_traced(x))
+        concrete = (x for x in self._others if isinstance(x, jax.Array) and not is_traced(x))
         return [x for x in concrete if x.committed][:1]
+
+    def has_tracer(self, name: str) -> bool:
+        return name not in self._loaded and is_traced(self.arrays[name])
 
     def raw(self, graph: Graph, context: Context) -> dict[str, Tensor]:
         """The weights that a graph reads, as arguments for a trace. A buffer has no gradient."""
         ops = (node.op for node in graph.nodes if isinstance(node.op, core.Weight))
-        arrays = ((op, self._entering(op.name, context)) for op in ops)
+        arrays = ((op, _entering(self.arrays[op.name], context)) for op in ops)
         return {
             op.name: x if op.is_param or not is_traced(x) else jax.lax.stop_gradient(x) for op, x in arrays
         }
@@ -78,25 +95,44 @@ class Weights:
         needs = preparation.weights
         found = {key: self._find(key, x.op) for key, x in preparation.values.items()}
         missing = [key for key, x in found.items() if x is None]
-        missing = [key for key in missing if not any(is_traced(self.arrays[name]) for name in needs[key])]
+        missing = [key for key in missing if not any(map(self.has_tracer, needs[key]))]
         if missing:
-            # The results outlive this call, so a new thread makes them: it has no trace or mesh around it.
-            with ThreadPoolExecutor(1) as thread:
-                made = thread.submit(self._compute, preparation, missing, jax.default_device.value).result()
+            made = self._compute(preparation, missing)
             self._shared.update(made)
             found.update(made)
         return self._held.setdefault(preparation, {key: x for key, x in found.items() if x is not None})
 
-    def _compute(self, preparation: Preparation, keys: Sequence[str], device: object) -> dict[str, jax.Array]:
-        names = {name for key in keys for name in preparation.weights[key]}
-        with jax.default_device(device):
-            return preparation.compute(keys, {x: self._entering(x, preparation.context) for x in names})
+    def _compute(self, preparation: Preparation, keys: Sequence[str]) -> dict[str, jax.Array]:
+        """Computes values in new threads, which have no trace or mesh around them."""
+        device = jax.default_device.value
+
+        def weight(name: str) -> Tensor:
+            x = self._loaded[name].borrowed(name) if name in self._loaded else self.arrays[name]
+            return _entering(x, preparation.context)
+
+        def in_numpy(key: str) -> jax.Array | None:
+            with jax.default_device(device):
+                result = preparation.in_numpy(key, weight)
+            if result is not None and (unpack := unpacker(preparation.values[key])):
+                for name in self._loaded.keys() & preparation.weights[key]:
+                    self._loaded[name].offer(name, result, unpack)
+            return result
+
+        def in_xla(keys: Sequence[str]) -> dict[str, jax.Array]:
+            with jax.default_device(device):
+                return preparation.in_xla(
+                    keys, {x: weight(x) for key in keys for x in preparation.weights[key]}
+                )
+
+        with ThreadPoolExecutor(min(core_count(), _MAX_THREADS)) as threads:
+            made = {key: x for key, x in zip(keys, threads.map(in_numpy, keys), strict=True) if x is not None}
+            return made | threads.submit(in_xla, [key for key in keys if key not in made]).result()
 
     def _find(self, key: str, op: core.Op) -> Tensor | None:
         if isinstance(op, core.Weight) and isinstance(x := self.arrays[op.name], jax.Array):
             return None if is_traced(x) else x
         return self.frozen[key] if key in self.frozen else self._shared.get(key)
 
-    def _entering(self, name: str, context: Context) -> Tensor:
-        x = self.arrays[name]
-        return types.whole(types.narrowed(x, context.dtype(x.dtype))) if isinstance(x, np.ndarray) else x
+
+def _entering(x: Tensor, context: Context) -> Tensor:
+    return types.whole(types.narrowed(x, context.dtype(x.dtype))) if isinstance(x, np.ndarray) else x

@@ -15,7 +15,6 @@ from onnx2jax.reader.building import Names
 from onnx2jax.reader.skeleton import mark, marked_tensors
 from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Program, warn
-from onnx2jax.surgery.names import module_names
 from onnx2jax.surgery.patterns import checked_patterns, matches, nearest
 
 Trainable: TypeAlias = Callable[[str], bool] | Literal["learned"] | Sequence[str] | None
@@ -27,6 +26,8 @@ def named(model: OnnxModel, arrays: dict[str, Array], names: object) -> tuple[On
         raise InputError(f'names={names!r} is neither "file" nor "module"')
     if names == "file":
         return model, arrays
+    from onnx2jax.surgery.names import module_names
+
     new = module_names(model)
     others = Names(new.values())  # those in a function that is not inlined
     new |= {name: others.new(name) for name in arrays if name not in new}

@@ -69,7 +69,9 @@ def test_emit(cli, dense, stage, text):
 
 def test_emit_says_which_rewrites_fired_and_why_a_composite_stayed_plain(cli):
     body = "s = MatMul(x, x) p = Softmax(s) a = MatMul(p, x) y = Gelu(a)"
-    out = cli("inspect m.onnx --emit rewrites", build(body, {"x": normal(4, 4)}, symbolic=False)).out
+    out = cli(
+        "inspect m.onnx --emit rewrites --no-kernels", build(body, {"x": normal(4, 4)}, symbolic=False)
+    ).out
     assert "phase recognise\n     1 x recognise fired on Dot  # a" in out
     assert "declined Attention: its scores fit in" in out
     assert "Gelu keeps its plain form: this target has no other  # y" in out

@@ -15,7 +15,7 @@ from onnx2jax import core
 from onnx2jax.core.kernels.ops import Kernel
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.lowering.kernels import host, primitive
-from onnx2jax.rewrite import rewrite
+from onnx2jax.rewrite.phases import rewrite
 from onnx2jax.rewrite.target import CPU
 from tests.models import assert_close, normal
 from tests.rewrite.graphs import graph_of
@@ -47,7 +47,7 @@ def _fenced(size, at_end):
 
 def _run_fenced(op, *operands):
     """Runs a kernel's tasks backwards, once against each guard page. The operands must stay as they are."""
-    from onnx2jax.lowering.kernels.machine_code import compiled
+    from onnx2jax.lowering.kernels.machine_code import compiled, linked
     from onnx2jax.lowering.kernels.writers import planned
 
     def share(frame, buffers, task, count, workers):
@@ -56,7 +56,7 @@ def _run_fenced(op, *operands):
         return 0
 
     plan, runs = planned(op, len(operands)), []
-    engine, callback = compiled(plan.module(), op.processor), _WORDS(*[ctypes.c_int64] * 5)(share)
+    engine, callback = linked(compiled(plan.module(), op.processor)), _WORDS(*[ctypes.c_int64] * 5)(share)
     given = [np.frombuffer(np.asarray(x).tobytes(), np.uint8) for x in operands]
     sizes = [
         *map(len, given),

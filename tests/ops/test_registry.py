@@ -3,6 +3,8 @@
 import inspect
 import math
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import onnx.defs
@@ -10,7 +12,7 @@ import pytest
 from onnx import helper
 
 import onnx2jax.ops  # noqa: F401  (registers the operators)
-from onnx2jax.ops.registry import OPERATORS, find_operator
+from onnx2jax.ops.registry import all_operators, find_operator
 
 DOCS = Path(__file__).parents[2] / "docs"
 Option = onnx.defs.OpSchema.FormalParameterOption
@@ -74,7 +76,7 @@ def test_operators_change_only_where_their_schemas_do():
     strays = [
         f"{name} {op.since}"
         for (domain, name), schemas in SCHEMAS.items()
-        for op in OPERATORS.get((domain, name), [])
+        for op in all_operators().get((domain, name), [])
         if op.since not in {1, *(schema.since_version for schema in schemas)}
     ]
     assert not strays
@@ -83,3 +85,16 @@ def test_operators_change_only_where_their_schemas_do():
 def test_the_page_of_operators_is_current():
     page = runpy.run_path(str(DOCS / "generate_operators.py"))["page"]()
     assert (DOCS / "operators.md").read_text(encoding="utf-8") == page, "run docs/generate_operators.py"
+
+
+def test_all_versions_of_an_operator_are_in_one_file():
+    """The registry stops importing files once it knows an operator."""
+    code = """
+import importlib
+from onnx2jax.ops import registry
+for name in registry._files():
+    before = {key: len(versions) for key, versions in registry.OPERATORS.items()}
+    importlib.import_module(name)
+    assert all(len(registry.OPERATORS[key]) == count for key, count in before.items()), name
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)

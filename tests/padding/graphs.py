@@ -7,10 +7,10 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import TensorType, dtypes
-from onnx2jax.expand import BoundedExpansion
+from onnx2jax.expand.bounded import BoundedExpansion
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.padding import Bounds, GuardedGraph, pad_graph
-from onnx2jax.rewrite import rewrite
+from onnx2jax.rewrite.phases import rewrite
 from onnx2jax.rewrite.target import CPU
 from tests.models import assert_close, normal, rng
 from tests.padded import poisoned

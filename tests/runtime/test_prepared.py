@@ -7,7 +7,7 @@ import pytest
 import onnx2jax
 from onnx2jax import core
 from onnx2jax.lowering import Context, evaluate
-from onnx2jax.rewrite import rewrite
+from onnx2jax.rewrite.phases import rewrite
 from onnx2jax.rewrite.target import CPU
 from onnx2jax.runtime.executable import Variant
 from onnx2jax.runtime.prepared import _MANY_LAYERS, _in_numpy

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.ops.registry import OPERATORS
+from onnx2jax.ops.registry import all_operators
 from tests.models import build, f32, normal
 from tests.transformations.derivative_cases import GRAPHS, GROUPS, ROWS, WINDOWS, WITHOUT_DERIVATIVE
 
@@ -88,7 +88,7 @@ def test_containers_and_branches():
 def test_every_operator_is_checked_or_has_no_derivative():
     checked = {case.operator for cases in GROUPS.values() for case in cases}
     checked |= {name for body in GRAPHS for name in re.findall(r"= ([\w.]+)[<(]", body)} - WITHOUT_DERIVATIVE
-    registered = {f"{domain}.{name}" if domain else name for domain, name in OPERATORS}
+    registered = {f"{domain}.{name}" if domain else name for domain, name in all_operators()}
     assert checked.isdisjoint(WITHOUT_DERIVATIVE)
     assert checked | WITHOUT_DERIVATIVE == registered
 

@@ -3,7 +3,10 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from onnx2jax.core.dtypes import DType
+import numpy as np
+
+from onnx2jax.core.dim import static
+from onnx2jax.core.dtypes import Array, DType, aligned_zeros
 from onnx2jax.core.graph import Op, TensorType
 from onnx2jax.core.kernels.formulas import Formula
 from onnx2jax.core.kernels.views import View
@@ -70,6 +73,36 @@ class Panels:
     @property
     def count(self) -> int:
         return -(-self.columns // self.width)
+
+
+@dataclass(frozen=True)
+class ToPanels(Op):
+    """Packs [group, row, column] as [group, panel, row, column], with `word` rows to a column."""
+
+    width: int
+    word: int
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        groups, rows, columns = operands[0].shape
+        shape = groups, -(-columns // self.width), rows // self.word, self.width, self.word
+        return TensorType(operands[0].dtype, shape)
+
+    def fold(self, *operands: Array) -> Array:
+        (x,), width = operands, self.width
+        packed = aligned_zeros(static(self.infer(TensorType(x.dtype, x.shape)).shape), x.dtype)
+        rows, whole = x.reshape(len(x), -1, self.word, x.shape[2]), x.shape[2] // width
+        panels = rows[..., : whole * width].reshape(*rows.shape[:3], whole, width)
+        packed[:, :whole] = panels.transpose(0, 3, 1, 4, 2)
+        if whole < packed.shape[1]:
+            packed[:, whole, :, : x.shape[2]] = rows[..., -width:].swapaxes(2, 3)
+        return packed
+
+    def unpacked(self, packed: Array, columns: int) -> Array:
+        """The inverse of `fold`."""
+        rows = packed.transpose(0, 2, 4, 1, 3).reshape(len(packed), -1, packed.shape[1] * self.width)
+        if (overlap := -columns % self.width) == 0 or columns < self.width:
+            return rows[..., :columns]
+        return np.concatenate([rows[..., : -self.width], rows[..., overlap - self.width :]], 2)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from onnx2jax.rewrite.cpu.conv_choice import choose_convolutions
 from onnx2jax.rewrite.cpu.few_queries import few_queries
 from onnx2jax.rewrite.cpu.few_rows import few_rows
 from onnx2jax.rewrite.cpu.fusion_limits import (
+    cut_long_chains,
     repeat_broadcasts,
     store_appended,
     store_reduced,
@@ -35,6 +36,7 @@ REWRITES: Mapping[str, Sequence[Rewrite]] = {
         store_reduced,
         store_residuals,
         store_appended,
+        cut_long_chains,
         simplify,
         repeat_broadcasts,
         share_slices,

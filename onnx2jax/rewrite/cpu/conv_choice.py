@@ -145,7 +145,8 @@ def convolution_choice(target: Target, op: Conv, x: Value, kernel: Value, plain_
             target, batch, padded, core.static(shape[1:-1]), tuple(window), op.strides, *channels, inside
         )
         # The test that guards Winograd's method reads the whole batch, so devices would wait for each other.
-        ruled_out = _WINOGRAD if plain_sums or target.is_partitioned or holds_integers(x) else ()
+        is_unwanted = target.is_partitioned or target.is_lean  # its tiles also take several times the memory
+        ruled_out = _WINOGRAD if plain_sums or is_unwanted or holds_integers(x) else ()
         names = (name for name in _candidates(op, sizes, x.dtype.itemsize >= 4) if name not in ruled_out)
         estimates = {name: _estimate(name, op, sizes, x.dtype.itemsize >= 4) for name in names}
     bound = {name: partial(_applied, forms[name], op, shape) for name in estimates}

@@ -6,6 +6,7 @@ from onnx2jax.rewrite.rules import Site
 
 _LARGE_BROADCAST = 2**18
 _WORTH_STORING = 2**12
+_LONG_CHAIN = 64
 _MANY_SOURCES = 3  # reading so many tensors again takes as long as storing their sum
 
 
@@ -41,6 +42,20 @@ def store_residuals(node: Node, site: Site) -> Value | None:
         return core.stored(y)
     site.memo[y] = sources[:_MANY_SOURCES]
     return None
+
+
+def cut_long_chains(node: Node, site: Site) -> Value | None:
+    """Ends a loop after many elementwise steps. XLA's time to fuse and compile one grows with its square."""
+    if not node.varies or not isinstance(node.op, Elementwise | core.Reshape | core.Transpose | Broadcast):
+        return None
+    y, chain = node.outputs[0], max((site.memo.get(x, ()) for x in node.inputs), key=len)
+    if len(chain) < _LONG_CHAIN or not isinstance(node.op, Elementwise):
+        site.memo[y] = (*chain[-_LONG_CHAIN:], y)
+        return None
+    if site.target.keeps_barriers:
+        return core.stored(y)
+    is_true = core.stored(core.constant(True))  # nothing is fused across a branch
+    return core.cond(is_true, lambda: [y], lambda: [core.full(y.shape, 0, y.dtype)])[0]
 
 
 def store_appended(node: Node, site: Site) -> Value | None:

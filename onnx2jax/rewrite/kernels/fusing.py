@@ -14,6 +14,7 @@ from onnx2jax.rewrite.kernels.attention import attend, find_attention
 from onnx2jax.rewrite.kernels.operands import Operands
 from onnx2jax.rewrite.kernels.products import Builder, Ending, builder_for
 from onnx2jax.rewrite.kernels.regions import (
+    MAX_NODES,
     FormulaWriter,
     Region,
     is_elementwise,
@@ -55,9 +56,11 @@ def fuse_products(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
             found[node] = builder
         return node in found or is_elementwise(node)
 
-    region = Region.grown(graph, root, takes, taken).from_on(found.__contains__)
+    grown = Region.grown(graph, root, takes, taken)
     if not found:
+        taken |= grown.nodes if len(grown.nodes) > MAX_NODES // 2 else set()  # or each would search again
         return None
+    region = grown.from_on(found.__contains__)
     ((product, builder),), (y,) = found.items(), root.outputs
 
     def build(operands: Operands, new: Mapping[Value, Value]) -> Value:
@@ -111,6 +114,7 @@ def fuse_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
         rows = int(y.size) // columns
     region = without_leading_moves(region)
     if root not in region.nodes or rows * columns < least or columns < _MIN_COLUMNS:
+        taken |= region.nodes if len(region.nodes) > MAX_NODES // 2 else set()  # or each would search again
         return None
 
     def build(operands: Operands, new: Mapping[Value, Value]) -> Value:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from onnx2jax import core
 from onnx2jax.core import Value
-from onnx2jax.core.kernels.ops import Kernel, Panels, Processor
+from onnx2jax.core.kernels.ops import Kernel, Panels, Processor, ToPanels
 from onnx2jax.core.kernels.views import View
 from onnx2jax.rewrite.kernels.strides import readings
 
@@ -41,17 +41,10 @@ class Operands:
         raise AssertionError(f"{x} has no rows of {inner}")
 
     def panels(self, weight: Value, word: int = 1, width: int | None = None) -> Panels:
-        """Packs [group, row, column] as [group, panel, row, column], with `word` rows to a column."""
-        groups, rows, columns = core.static(weight.shape)
+        """Adds a weight [group, row, column] as panels."""
+        columns = int(weight.shape[2])
         width = width or panel_width(self.processor, columns)
-        if columns < width:
-            weight = core.pad_axis(weight, 2, 0, width - columns)
-        elif columns % width:
-            weight = core.concat([weight[..., : columns - columns % width], weight[..., -width:]], 2)
-        packed = core.transpose(
-            core.reshape(weight, (groups, rows // word, word, -1, width)), (0, 3, 1, 4, 2)
-        )
-        return Panels(self.add(packed), weight.dtype, columns, width)
+        return Panels(self.add(core.apply(ToPanels(width, word), weight)), weight.dtype, columns, width)
 
     def apply(self, kernel: Kernel) -> tuple[Value, ...]:
         return core.apply_many(kernel, *self._places)

@@ -8,19 +8,20 @@ import threading
 from collections import deque
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import jax
 
 from onnx2jax import core
 from onnx2jax.core import TensorType
-from onnx2jax.runtime.bounded.program import Forms, expand_bounded
-from onnx2jax.runtime.bounded.staged import StagedModel
-from onnx2jax.runtime.inputs import Signature, is_sharded
+from onnx2jax.runtime.inputs import Forms, Signature, is_sharded
 from onnx2jax.runtime.keys import Slots
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.store import Lru
 from onnx2jax.runtime.weights import Weights
+
+if TYPE_CHECKING:
+    from onnx2jax.runtime.bounded.staged import StagedModel
 
 EXACT_FIRST = 2
 # A size earns an exact program when so many of the latest calls in buckets had it.
@@ -38,11 +39,14 @@ class _Pattern:
     """The expansions for one choice of the axes that vary."""
 
     forms: Forms
-    variants: list[StagedModel] = field(default_factory=list)
+    variants: list["StagedModel"] = field(default_factory=list)
     is_exact: bool = False  # it cannot be padded, or has nothing to pad
     failures: float = 0
 
-    def variant(self, program: Program, sizes: Mapping[str, int]) -> StagedModel | None:
+    def variant(self, program: Program, sizes: Mapping[str, int]) -> "StagedModel | None":
+        from onnx2jax.runtime.bounded.program import expand_bounded
+        from onnx2jax.runtime.bounded.staged import StagedModel
+
         if self.is_exact or self.failures > _MAX_FAILURES:
             self.failures -= 1 / _MAX_FAILURES
             return None

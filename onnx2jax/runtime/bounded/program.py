@@ -3,26 +3,23 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 from onnx2jax import core
 from onnx2jax.core import Graph, Item, Shape, Undecided, Value
-from onnx2jax.expand import BoundedExpansion
+from onnx2jax.expand.bounded import BoundedExpansion
 from onnx2jax.lowering import sub_byte
 from onnx2jax.padding import Bounds, GuardedGraph, fitted, pad_graph
 from onnx2jax.runtime import faults
 from onnx2jax.runtime.executable import Bound, Executable, LateBound, executable_for
 from onnx2jax.runtime.host import numeric_ending
-from onnx2jax.runtime.inputs import Form, Slot, Tensor
+from onnx2jax.runtime.inputs import Forms, Slot, Tensor
 from onnx2jax.runtime.keys import KEY, SEEDED_KEY
 from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.store import Store
-
-Forms: TypeAlias = tuple[tuple[str, Form], ...]  # each input's, with symbols for the sizes that vary
 
 
 @dataclass(frozen=True, eq=False)

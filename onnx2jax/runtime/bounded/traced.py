@@ -17,14 +17,13 @@ from onnx2jax.runtime.bounded.padded import Padded
 from onnx2jax.runtime.bounded.program import (
     BoundedModel,
     BoundedProgram,
-    Forms,
     expand_bounded,
     exposed,
     trace_bounded,
 )
 from onnx2jax.runtime.executable import Bound, LateBound, jitted
 from onnx2jax.runtime.faults import marked
-from onnx2jax.runtime.inputs import Tensor, in_trace, is_traced, moving_freely, protected
+from onnx2jax.runtime.inputs import Forms, Tensor, in_trace, is_traced, moving_freely, protected
 from onnx2jax.runtime.keys import Slots
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.weights import Weights

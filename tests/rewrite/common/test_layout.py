@@ -2,9 +2,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from onnx2jax import core
-from onnx2jax.rewrite import normalized
 from onnx2jax.rewrite.common.layout import sink_transposes
 from onnx2jax.rewrite.common.simplify import simplify
+from onnx2jax.rewrite.phases import normalized
 from onnx2jax.rewrite.target import CPU
 from tests.rewrite.graphs import assert_equivalent, checked, count, few_examples, graph_of, tensor, weight
 

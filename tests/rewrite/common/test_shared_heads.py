@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from onnx2jax import core
 from onnx2jax.core.dtypes import BFLOAT16
-from onnx2jax.rewrite import rewrite
 from onnx2jax.rewrite.common.shared_heads import share_heads
+from onnx2jax.rewrite.phases import rewrite
 from onnx2jax.rewrite.target import CPU, GPU
 from tests.rewrite.graphs import assert_equivalent, checked, count, few_examples, graph_of, tensor
 

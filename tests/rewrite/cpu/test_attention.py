@@ -5,9 +5,9 @@ from hypothesis import strategies as st
 
 import onnx2jax
 from onnx2jax import core
-from onnx2jax.rewrite import plain_form
 from onnx2jax.rewrite.common.recognise import recognise
 from onnx2jax.rewrite.cpu.attention import divide_late
+from onnx2jax.rewrite.phases import plain_form
 from tests.models import assert_close, build, normal
 from tests.rewrite.graphs import checked, count, few_examples, tensor
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from onnx2jax import core
 from onnx2jax.core import dtypes
 from onnx2jax.lowering import Context, evaluate
-from onnx2jax.rewrite import rewrite
 from onnx2jax.rewrite.cpu.conv_choice import choose_convolutions, convolution_choice, forms_for
+from onnx2jax.rewrite.phases import rewrite
 from onnx2jax.rewrite.rules import Site
 from onnx2jax.rewrite.target import CPU, GPU, TPU
 from tests.models import f32, normal

@@ -7,7 +7,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax import core
-from onnx2jax.rewrite import rewrite
+from onnx2jax.rewrite.phases import rewrite
 from onnx2jax.rewrite.target import GPU
 from tests.models import build
 from tests.rewrite.graphs import assert_equivalent, count, graph_of, tensor

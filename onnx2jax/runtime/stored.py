@@ -1,0 +1,70 @@
+"""A direct call's program in the cache on disk, from which a second process runs it with no tracing."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import jax
+
+from onnx2jax.core import Graph
+from onnx2jax.core.kernels.ops import Kernel
+from onnx2jax.lowering import disk
+from onnx2jax.lowering.kernels import host
+from onnx2jax.runtime.inputs import Tensor
+
+
+class _Entry(NamedTuple):
+    program: bytes
+    results: int
+    kernels: list[tuple[Kernel, int]]  # each with the number of its operands
+
+
+class StoredProgram:
+    """Stands in for a jitted function on the default device. `source` gives that, and its graph."""
+
+    def __init__(self, key: Hashable, source: Callable[[], tuple[jax.stages.Wrapped, Graph]]) -> None:
+        self._key, self._source = key, source
+        self._loaded: dict[Hashable, tuple[jax.stages.Compiled, object]] = {}
+
+    def __call__(self, *arrays: Tensor) -> Sequence[jax.Array]:
+        placed = {x.sharding for x in arrays if isinstance(x, jax.Array)}
+        device, *others = {d for x in placed for d in x.device_set} or [None]
+        is_default = device == jax.local_devices()[0] and jax.default_device.value in (None, device)
+        if others or not is_default or any(getattr(x, "committed", False) for x in arrays):
+            results: Sequence[jax.Array] = self._source()[0](*arrays)
+            return results
+        kinds = tuple([(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays])
+        if kinds not in self._loaded:
+            self._loaded[kinds] = self._load(kinds, arrays)
+        results = self._loaded[kinds][0](*arrays)
+        return results
+
+    def _load(self, kinds: Hashable, arrays: Sequence[Tensor]) -> tuple[jax.stages.Compiled, object]:
+        """The executable, and what keeps the code of its kernels."""
+        from jax.experimental.serialize_executable import deserialize_and_load, serialize
+
+        device, fresh = jax.local_devices()[0], list[jax.stages.Compiled]()
+
+        def make() -> _Entry:
+            function, graph = self._source()
+            fresh.append(function.lower(*arrays).compile())
+            calls = {(x.op, len(x.inputs)): None for x in graph.all_nodes() if isinstance(x.op, Kernel)}
+            return _Entry(serialize(fresh[0])[0], len(graph.outputs), list(calls))
+
+        entry = disk.remembered(lambda: (self._key, kinds, _settings(device)), make)
+        if fresh:
+            return fresh[0], None
+        leases = []
+        if entry.kernels:
+            from onnx2jax.lowering.kernels.machine_code import lease
+
+            leases = [lease(*call) for call in entry.kernels]
+        trees = jax.tree.structure(((0,) * len(arrays), {})), jax.tree.structure([0] * entry.results)
+        return deserialize_and_load(entry.program, *trees, execution_devices=[device]), leases
+
+
+def _settings(device: jax.Device) -> object:
+    """What compiled code depends on, apart from its graph: the hardware, XLA's flags and JAX's options."""
+    flags = [os.environ.get(name) for name in ("XLA_FLAGS", "LIBTPU_INIT_ARGS")]
+    options = sorted(x for x in jax.config.values.items() if "cache" not in x[0] and "log" not in x[0])
+    return device.device_kind, device.client.platform_version, host.description(), flags, options
