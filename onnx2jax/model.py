@@ -231,14 +231,19 @@ class Model:
         return jax.jit(onnx_model).lower(self, *args, **kwargs)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the graph with this model's weights. Of the options of `load`, only `training` shows in it.
+        """Writes the graph with this model's weights. Of the options of `load`, only `training` shows in it.
 
         Above 2 GB the weights go to a `.data` file beside it. A save that fails leaves the old files whole.
+        A path that ends in `.py` gets the model as plain JAX source, with its weights in an `.npz` beside it.
         """
-        from onnx2jax.saving import save_model
+        from onnx2jax.saving import checked_path, save_model
         from onnx2jax.surgery.training import as_saved
 
         program = self._program
+        if (destination := checked_path(path)).suffix == ".py":
+            from onnx2jax.source.writing import save_source
+
+            return save_source(program, self._weights.arrays, destination)
         types = {name: core.TensorType(x.dtype, x.shape) for name, x in program.arrays.items()}
         save_model(
             as_saved(program), {**types, **program.types}, {**program.arrays, **self._weights.arrays}, path

@@ -6,8 +6,8 @@ import os
 import re
 import secrets
 import stat
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -39,7 +39,7 @@ def save_model(
     A large model's data goes to a new file, so the old model keeps its own. The model file is replaced last,
     in one step. Only then is the old model's data removed, unless another model in the folder needs it.
     """
-    path = _checked_path(destination)
+    path = checked_path(destination)
     model = written(source, types)
     tensors = list(marked_tensors(model))
     for name, tensor in tensors:
@@ -81,11 +81,29 @@ def save_model(
                     stale.unlink()
 
 
+@contextmanager
+def replacing_together(paths: Sequence[Path]) -> Iterator[list[IO[bytes]]]:
+    """Gives new files to write, which take the place of these paths only once all of them are whole."""
+    try:
+        with ExitStack() as stack:
+            for path in paths:
+                _check_replaceable(checked_path(path))
+            yield (files := [stack.enter_context(_temporary(path)) for path in paths])
+            for file in files:
+                file.flush()
+            for file, path in zip(files, paths, strict=True):
+                _commit(file, path)
+    except SaveError:
+        raise
+    except OSError as error:
+        raise SaveError(f'cannot save to "{paths[-1]}": {error.strerror or error}') from None
+
+
 class SaveError(InputError, OSError):
     """A failure to save. It is also an OSError, which is what callers of a writer expect to catch."""
 
 
-def _checked_path(destination: object) -> Path:
+def checked_path(destination: object) -> Path:
     text = os.fspath(destination) if isinstance(destination, os.PathLike) else destination
     if not isinstance(text, str):
         raise InputError(f"save takes the path of a file, not {type(destination).__name__}")

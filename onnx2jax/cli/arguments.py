@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from onnx2jax.cli import console, samples
-from onnx2jax.cli.implied_sizes import implied_sizes
+from onnx2jax.runtime.implied_sizes import implied_sizes
 from onnx2jax.cli.tensor_files import read_inputs
 from onnx2jax.core import InputError, ShapeError, dtypes
 from onnx2jax.loading import load

@@ -1,13 +1,14 @@
-"""Write a model as a jax.export artifact or as StableHLO.
+"""Write a model as JAX source, as a jax.export artifact, or as StableHLO.
 
 examples:
+  onnx2jax export model.onnx -o net.py
   onnx2jax export model.onnx -o model.jax --platform cpu --platform cuda
   onnx2jax export model.onnx -o model.mlir --dim batch=1 --weights weights.npz
   onnx2jax export model.onnx -o model.jax --dim 'height=32*h' --dim 'width=32*w'
   onnx2jax export model.onnx -o model.jax --constraint 'seq <= 512'
   onnx2jax export model.onnx -o model.jax --dim batch=1 --bound seq=512
 
-An axis that --dim does not fix stays symbolic. The hardware need not be present. To run it:
+An axis that --dim does not fix stays symbolic. The hardware need not be present. To run an artifact:
   jax.export.deserialize(bytearray(Path("model.jax").read_bytes())).call(*inputs)
 A model that draws random numbers takes a key last, such as jax.random.PRNGKey(0).
 """
@@ -24,19 +25,20 @@ import numpy as np
 
 from onnx2jax.cli import arguments, console, padding, tracing
 from onnx2jax.cli.console import Report
-from onnx2jax.cli.implied_sizes import implied_sizes
+from onnx2jax.runtime.implied_sizes import implied_sizes
 from onnx2jax.cli.overwriting import check_destinations
 from onnx2jax.cli.symbolic_sizes import symbolic_sizes
 from onnx2jax.cli.tensor_files import key_of, portable, write_arrays
 from onnx2jax.core import Error, ShapeError
 from onnx2jax.core.dtypes import Array
 from onnx2jax.model import Model, Params
+from onnx2jax.source.writing import save_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="FILE", type=Path, required=True, help="the file to write (required)")
-    add("--format", choices=("jax", "stablehlo"), help="default: stablehlo for a .mlir file, or else jax")
+    add("--format", choices=("jax", "stablehlo", "source"), help="default: by the suffix .mlir or .py, or else jax")
     platforms = ("cpu", "cuda", "rocm", "tpu")
     add("--platform", action="append", choices=platforms, help="repeatable (default: that of the device)")
     add("--weights", metavar="FILE", type=Path, help="put the params in this .npz file, and take them first")
@@ -66,7 +68,9 @@ def _bound(text: str) -> tuple[str, int]:
 
 
 def execute(args: argparse.Namespace) -> Report:
-    form = args.format or ("stablehlo" if args.output.suffix == ".mlir" else "jax")
+    form = args.format or {".mlir": "stablehlo", ".py": "source"}.get(args.output.suffix, "jax")
+    if form == "source":
+        return _source(args)
     if form == "jax" and importlib.util.find_spec("flatbuffers") is None:
         raise Error("JAX serializes with flatbuffers: pip install flatbuffers, or pass --format stablehlo")
     model = arguments.load_model(args, bounds=dict(args.bound))
@@ -90,6 +94,20 @@ def execute(args: argparse.Namespace) -> Report:
     return Report(
         data | types, [*lines, f"({', '.join(types['inputs'])}) -> ({', '.join(types['outputs'])})"]
     )
+
+
+def _source(args: argparse.Namespace) -> Report:
+    if args.platform or args.weights or args.constraint or args.bound or args.padded:
+        raise Error("source takes no --platform, --weights, --constraint, --bound or --padded")
+    model, weights = arguments.load_model(args), args.output.with_suffix(".npz")
+    check_destinations([args.output, weights], args.model)
+    sizes = arguments.sizes_for(model._program, args.dim, {})
+    with console.progress("writing"):
+        fixed = {name: sizes[name] for name in arguments.assignments(args.dim)}
+        save_source(model._program, model._weights.arrays, args.output, fixed)
+    lines = len(args.output.read_bytes().splitlines())
+    data = {"file": str(args.output), "format": "source", "lines": lines, "weights": str(weights)}
+    return Report(data, [f"wrote {args.output}, of {lines:,} lines, and {weights}"])
 
 
 @contextmanager

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+_LONG_PERIOD = 16
+
 
 class Periodic(NamedTuple):
     """The items from `start` up to `end`, which repeat every `period` items, at least twice."""
@@ -17,8 +19,16 @@ class Periodic(NamedTuple):
 def periodic_parts(items: Iterable[Hashable]) -> list[Periodic]:
     """The longest stretches that repeat, with those that repeat the most items first."""
     numbers: dict[Hashable, int] = {}
-    found = _stretches([numbers.setdefault(item, len(numbers)) for item in items])
-    return sorted(found, key=lambda x: x.start + x.period - x.end)
+    found = list(_stretches([numbers.setdefault(item, len(numbers)) for item in items]))
+    long = [x for x in found if x.end - x.start >= 3 * x.period]
+    return sorted(found, key=lambda x: (_is_pair_of_runs(x, long), x.start + x.period - x.end))
+
+
+def _is_pair_of_runs(part: Periodic, long: list[Periodic]) -> bool:
+    """Whether it repeats just once, and is mostly a repeat itself, as two stages of a ResNet are."""
+    if part.end - part.start >= 3 * part.period or part.period < _LONG_PERIOD:
+        return False
+    return any(2 * (min(x.end, part.end) - max(x.start, part.start)) > part.period > x.period for x in long)
 
 
 def _stretches(items: list[int]) -> Iterator[Periodic]:

@@ -139,7 +139,7 @@ class Finder:
     def _narrowest(self, nodes: Sequence[Node], part: Periodic) -> int:
         """Where the first layer starts: at a place that few values cross, such as a residual stream."""
         start, end, period = part
-        window = nodes[start : start + 2 * period + 1]
+        window = nodes[start : start + 3 * period + 1]
         counts, sizes = (live_sums(window, self.graph, measure) for measure in (lambda _: 1, static_size))
 
         def cost(place: int) -> tuple[int, ...]:

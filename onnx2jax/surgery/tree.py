@@ -72,11 +72,7 @@ class Module:
 def module_tree(program: Program) -> Module:
     """Builds a model's tree. It lists only the main graph's tensors, since no others can be asked for."""
     model, nodes = program.model, program.graph.all_nodes()
-    # Names come from the file, since a cut or an adapter takes away some of what tells them.
-    file = OnnxModel.from_skeleton(model.skeleton, program.options.custom_ops) if model.changes else model
-    names = module_names(file)
-    paths = {key: _weight_path(key, names) for key in program.types}
-    modules = _placed(program, file, {key: path[:-1] for key, path in paths.items()})
+    paths, modules = places_of(program)
     symbolic, declared = program.expand_symbolic(), {y.name: y for y in program.graph.outputs}
     specs = {
         y: symbolic.spec(declared.get(y, Declared(y))) for n in program.graph.nodes for y in n.outputs if y
@@ -117,6 +113,16 @@ def module_tree(program: Program) -> Module:
         return Module(path, tuple(parts), outputs.get(path), reasons[path])
 
     return built(())
+
+
+def places_of(program: Program) -> tuple[dict[str, ModulePath], dict[OnnxNode, ModulePath]]:
+    """The path of each param and buffer, and the module of each node."""
+    # Names come from the file, since a cut or an adapter takes away some of what tells them.
+    model = program.model
+    file = OnnxModel.from_skeleton(model.skeleton, program.options.custom_ops) if model.changes else model
+    names = module_names(file)
+    paths = {key: _weight_path(key, names) for key in program.types}
+    return paths, _placed(program, file, {key: path[:-1] for key, path in paths.items()})
 
 
 def _weight_path(key: str, names: Mapping[str, str]) -> ModulePath:

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import onnx2jax
-from onnx2jax.cli.implied_sizes import implied_sizes
+from onnx2jax.runtime.implied_sizes import implied_sizes
 from tests.models import build, normal
 
 INPUTS = {"x": normal(1, 1), "z": normal(1, 1), "flag": np.array(True)}

@@ -12,6 +12,7 @@ from tests.differential.case import Excluded, feeds, needs_x64, packed
 from tests.differential.oracle import assert_same, consult
 from tests.models import assert_spec_fits
 from tests.padded import cropped, free_axes, in_buckets, poisoned
+from tests.source.modules import written
 from tests.targets import pretending
 
 # Why a case may have no padded form.
@@ -19,6 +20,8 @@ _UNPADDABLE = (
     "it needs a value that changes from call to call",  # such as an axis or a step that is an input
     "is needed as a number",  # the size of a kernel, or of an operand that decides a rank
     "a grouped convolution's channels cannot change",
+    "depends on data. End it earlier",  # a size, which source cannot have
+    "it was written for other sizes",  # an operator chose by a size, and the source asserts that choice
 )
 
 
@@ -102,6 +105,23 @@ def bucketed(cases):
     assert_same(results, cases)
 
 
+def as_source(cases):
+    """The written module runs, with free sizes. What it refuses must have no plain form."""
+    model, deciding = _with_fixed_shapes(cases)
+    inputs = [x for name, x in feeds(cases).items() if name not in deciding]
+    try:
+        net = written(model)
+    except (onnx2jax.UnsupportedError, onnx2jax.DynamicShapeError) as error:
+        return _without_unpaddable(as_source, cases, str(error))
+    with jax.enable_x64(True):  # or else the call would narrow a double
+        inputs = [jax.numpy.asarray(x, np.int32 if x.dtype == np.int64 else None) for x in inputs]
+    try:
+        results = jax.tree.leaves(jax.jit(net.apply)(net.load_params(), *inputs))
+    except AssertionError:
+        return _without_unpaddable(as_source, cases, "it was written for other sizes")
+    assert_same([y.astype(jax.dtypes.canonicalize_dtype(y.dtype)) for y in results], cases)
+
+
 def _without_unpaddable(check, cases, reason):
     """Halves the pack, down to the cases that cannot be padded. Those must have a known reason."""
     if len(cases) == 1:
@@ -145,4 +165,5 @@ OTHER_WAYS = (
     under_vmap,
     padded,
     bucketed,
+    as_source,
 )

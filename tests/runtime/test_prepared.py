@@ -10,18 +10,21 @@ from onnx2jax.lowering import Context, evaluate
 from onnx2jax.rewrite.phases import rewrite
 from onnx2jax.rewrite.target import CPU
 from onnx2jax.runtime.executable import Variant
-from onnx2jax.runtime.prepared import _MANY_LAYERS, _in_numpy
+from onnx2jax.runtime.prepared import _MANY_LAYERS, Preparation
 from tests.models import assert_close, build, normal
 from tests.rewrite.graphs import graph_of, tensor, weight
+
+
+def in_numpy(value, weights, context):
+    return Preparation({"key": value}, context).in_numpy("key", weights.__getitem__)
 
 
 def test_numpy_prepares_what_xla_would():
     w, v = weight("w", 4, 3), weight("v", 3)
     wanted = (core.transpose(w * core.rsqrt(v * v + 1), (1, 0)), (w @ v)[1:], core.pad_axis(w, 0, 1, 2))
     weights = {"w": jax.device_put(normal(4, 3)), "v": normal(3)}
-    found = _in_numpy(wanted, weights, Context())
     for value, want in zip(wanted, evaluate(core.Graph((), wanted), Context(), (), weights), strict=True):
-        assert_close(found[value], want)
+        assert_close(in_numpy(value, weights, Context()), want)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +38,7 @@ def test_numpy_prepares_what_xla_would():
     ids=["large", "no NumPy rule", "committed", "held in another type"],
 )
 def test_the_rest_is_left_to_xla(value, placed, context):
-    assert not _in_numpy([value], {"w": placed(normal(*value.shape))}, context)
+    assert in_numpy(value, {"w": placed(normal(*value.shape))}, context) is None
 
 
 @pytest.mark.parametrize("optimize", [False, True])
