@@ -33,8 +33,9 @@ from benchmarks.harness import Setting
 from benchmarks.tiny_networks import NETWORKS, Tiny
 from benchmarks.zoo.feeds import Feeds
 from benchmarks.zoo.torch_export import Network
-from onnx2jax.cli.console import Report, progress, table
+from onnx2jax.cli.console import Report, progress
 from onnx2jax.core.dtypes import Array
+from onnx2jax.core.text import table
 
 STEPS = 3
 RATE, DECAY = 1e-3, 1e-2

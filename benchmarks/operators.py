@@ -15,8 +15,9 @@ import jax
 from benchmarks import harness
 from benchmarks.harness import Setting
 from onnx2jax import core
-from onnx2jax.cli.console import Report, duration, progress, table
+from onnx2jax.cli.console import Report, progress
 from onnx2jax.core.dtypes import FLOAT32
+from onnx2jax.core.text import duration, table
 from onnx2jax.rewrite.choice import Choice
 from onnx2jax.rewrite.cpu.conv_choice import convolution_choice
 from onnx2jax.rewrite.cpu.few_rows import product_choice

@@ -16,7 +16,8 @@ from onnx import helper, numpy_helper
 import onnx2jax
 from benchmarks import harness
 from benchmarks.harness import Setting
-from onnx2jax.cli.console import Report, duration, progress, table
+from onnx2jax.cli.console import Report, progress
+from onnx2jax.core.text import duration, table
 from onnx2jax.tuning.timing import awaited, race
 
 ROWS = {str(count): count for count in (1, 2, 4, 8, 32, 128)}

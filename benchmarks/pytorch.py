@@ -21,8 +21,9 @@ from benchmarks import harness, zoo
 from benchmarks.harness import Setting
 from benchmarks.torch_peer import NETWORKS, as_numpy, finish, use_setting
 from benchmarks.zoo.feeds import Feeds, normal
-from onnx2jax.cli.console import Report, duration, progress, table
+from onnx2jax.cli.console import Report, progress
 from onnx2jax.core.dtypes import Array
+from onnx2jax.core.text import duration, table
 from onnx2jax.tuning.timing import awaited, race
 
 GRADIENT_TOLERANCE = 1e-3  # of the largest gradient

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from benchmarks.measures import Figures
-from onnx2jax.cli.console import duration, table
+from onnx2jax.core.text import duration, table
 
 # A shorter call measures Python's dispatch rather than the compiled program, so it is not averaged.
 DISPATCH_SECONDS = 1e-3

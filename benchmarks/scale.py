@@ -21,7 +21,8 @@ from benchmarks import harness
 from benchmarks.cold_start import peak_bytes
 from benchmarks.harness import Setting
 from onnx2jax.cli.arguments import find_device
-from onnx2jax.cli.console import Report, duration, progress, table
+from onnx2jax.cli.console import Report, progress
+from onnx2jax.core.text import duration, table
 
 _NODE_COUNTS = (5_000, 50_000)
 _LAYERS, _WIDTH = 38, 4096  # 2.55 GB of float32

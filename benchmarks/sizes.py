@@ -20,8 +20,9 @@ from benchmarks import harness, zoo
 from benchmarks.harness import Setting, verified
 from benchmarks.zoo.feeds import Feeds, normal, tokens
 from onnx2jax.cli import sweep
-from onnx2jax.cli.console import Report, duration, progress, table
+from onnx2jax.cli.console import Report, progress
 from onnx2jax.cli.reference import reference_engine
+from onnx2jax.core.text import duration, table
 from onnx2jax.tuning import timing
 
 _CALLS = flags.DEFINE_integer("calls", 48, "How many sizes a stream has, at most.", lower_bound=2)

@@ -18,7 +18,8 @@ import onnx2jax
 from benchmarks import harness
 from benchmarks.harness import Setting
 from benchmarks.zoo.feeds import Feeds
-from onnx2jax.cli.console import Report, duration, progress, table
+from onnx2jax.cli.console import Report, progress
+from onnx2jax.core.text import duration, table
 from onnx2jax.tuning.timing import awaited, race
 
 

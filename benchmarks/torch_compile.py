@@ -26,7 +26,8 @@ from benchmarks.harness import Setting
 from benchmarks.torch_peer import NETWORKS, as_numpy, finish, use_setting
 from benchmarks.zoo.feeds import Feeds
 from benchmarks.zoo.torch_export import export
-from onnx2jax.cli.console import Report, duration, progress, table
+from onnx2jax.cli.console import Report, progress
+from onnx2jax.core.text import duration, table
 from onnx2jax.tuning.timing import awaited, race
 
 

@@ -101,15 +101,16 @@ def _evaluate(
             body = step.body
             if body.digest not in traced:
                 traced[body.digest] = _jitted(step, context)
-            with jax.named_scope(_scope_name(step.origin)):
+            with jax.named_scope(scope_name(step.origin)):
                 results = traced[body.digest](*(arrays[x] for x in body.inputs))
             made, read = body.outputs, [x for x in body.inputs for _ in body.users[x]]
         elif isinstance(step.op, core.Weight) and weights is not None:
             results = [types.enter(weights[step.op.name], context.dtype(step.op.type.dtype))]
             made, read = step.outputs, []
         else:
-            with _blamed_on(origin := _origin(graph, step)), jax.named_scope(_scope_name(origin)):
-                results = _lower_node(step, context, [arrays[x] for x in step.inputs])
+            with _blamed_on(origin := _origin(graph, step)), jax.named_scope(scope_name(origin)):
+                lowered = _lower_blamed if jax.debug_nans.value else _lower_node
+                results = lowered(step, context, [arrays[x] for x in step.inputs])
             made, read = step.outputs, list(step.inputs)
         arrays.update(zip(made, results, strict=True))
         for x in read:  # free each array after its last use, since with jit disabled it is a real buffer
@@ -145,6 +146,14 @@ def _blamed_on(origin: str) -> Iterator[None]:
         yield
     except (Error, FloatingPointError) as error:  # the second is from jax_debug_nans
         raise type(error)(f'node "{origin}": {error}') from None
+
+
+def _lower_blamed(node: core.Node, context: Context, operands: Sequence[jax.Array]) -> list[jax.Array]:
+    """Lowers a node as one primitive, whose derivatives name it if they make a NaN."""
+    if context.sizes or node.op.body_names or not any(dtypes.is_float(x.dtype) for x in node.inputs):
+        return _lower_node(node, context, operands)
+    is_wide = any(map(context.is_wide, (*node.inputs, *node.outputs)))
+    return Deferred(lambda _, xs: _lower_node(node, context, xs), "cpu", is_wide, node=node.origin)(*operands)
 
 
 def _lower_node(node: core.Node, context: Context, operands: Sequence[jax.Array]) -> list[jax.Array]:
@@ -183,5 +192,5 @@ def _check_slice(op: core.Slice, shape: core.Shape, context: Context) -> None:
             raise core.ShapeError(constraints.needs(f"{context.size(whole)} >= {context.size(end)}"))
 
 
-def _scope_name(origin: str) -> str:
+def scope_name(origin: str) -> str:
     return "".join(c if c.isprintable() else "_" for c in origin.strip("/")) or "onnx"

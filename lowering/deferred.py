@@ -46,6 +46,8 @@ class Deferred:
     # Otherwise that pass repeats the forward one, and XLA merges the two where they are in one program.
     opens: bool = False
     watches_program: bool = False
+    node: str | None = None  # the ONNX node to name if jax_debug_nans stops in a derivative
+    is_derivative: bool = False
 
     def __call__(self, *arrays: ArrayLike) -> list[jax.Array]:
         own, operands = replace(self, x64=self.x64 or jax.enable_x64.value), list(map(as_operand, arrays))
@@ -70,8 +72,13 @@ _primitive.multiple_results = True
 
 
 def _run(*arrays: jax.Array, deferred: Deferred, jaxpr: ClosedJaxpr) -> Arrays:
-    with jax.enable_x64(deferred.x64):
-        return deferred.function(Use(deferred.platform), arrays)
+    try:
+        with jax.enable_x64(deferred.x64):
+            return deferred.function(Use(deferred.platform), arrays)
+    except FloatingPointError as error:
+        if deferred.node is None or not deferred.is_derivative:
+            raise
+        raise FloatingPointError(f'the derivative of node "{deferred.node}": {error}') from None
 
 
 def _types(*_: object, deferred: Deferred, jaxpr: ClosedJaxpr) -> tuple[object, object]:
@@ -175,7 +182,8 @@ def _jvp(
     if not floats:
         results, moved = deferred(*primals), ()
     elif not deferred.opens:
-        results, moved = deferred.of(values)(*primals), deferred.of(derivatives)(*primals, *changes)
+        results = deferred.of(values)(*primals)
+        moved = replace(deferred.of(derivatives), is_derivative=True)(*primals, *changes)
     else:
         # The function is traced into the caller's program for the likeliest platform. On any other, that
         # trace gets zero tangents and its results are replaced, so it is dead code.

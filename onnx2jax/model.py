@@ -27,6 +27,7 @@ from onnx2jax.surgery.probes import Edits, probed
 
 if TYPE_CHECKING:
     from onnx2jax.surgery.summary import Summary
+    from onnx2jax.views.profile import Profile
 
 # An array, a tuple of them, a list, a dict or None. Only the file says which.
 Outputs: TypeAlias = Any
@@ -198,10 +199,25 @@ class Model:
         return self._derived(cut(self._program, inputs, outputs), {})
 
     def summary(self) -> "Summary":
-        """The tree of modules, with the names and shapes of their weights and outputs, to print."""
+        """The tree of modules with their weights and outputs, and the layers that repeat, to print."""
         from onnx2jax.surgery.summary import summarize
 
         return summarize(self._program)
+
+    def profile(self, /, *args: object, grad: bool = False, **kwargs: object) -> "Profile":
+        """Times a call on these inputs, by layer and by node. With `grad` it times forward plus backward."""
+        from onnx2jax.views.profile import profile
+
+        return profile(self, self._program.named(args, kwargs), grad=grad)
+
+    def _repr_svg_(self) -> str | None:
+        """A picture of its layers, for a notebook that has Graphviz."""
+        from onnx2jax.views.picture import NoGraphvizError, picture
+
+        try:
+            return picture(self._program)
+        except NoGraphvizError:
+            return None
 
     def _derived(self, program: Program, added: Params) -> "Model":
         arrays, roles = {**self._params, **self._buffers, **added}, program.roles

@@ -33,9 +33,14 @@ MAY_IMPORT = {
         "jax",
     },
     "tuning": {"core", "rewrite", "lowering", "runtime", "jax"},
-    "surgery": {"core", "reader", "ops", "expand", "runtime", "jax", "onnx", "google"},
+    "surgery": {"core", "reader", "ops", "expand", "layers", "runtime", "jax", "onnx", "google"},
+    "source": {
+        "core", "reader", "expand", "padding", "numerics", "rewrite", "layers", "lowering", "runtime",
+        "surgery", "saving", "jax", "ml_dtypes",
+    },
+    "views": {"core", "lowering", "runtime", "tuning", "surgery", "model", "jax", "pygraphviz"},
     "generation": {"core", "reader", "expand", "padding", "lowering", "runtime", "model", "jax"},
-}
+}  # fmt: skip
 UNSTABLE_JAX = re.compile(r"jaxlib\b|jax\.(experimental|extend|interpreters|lib|util)\b|jax(\.\w+)*\._(?!_)")
 # These parts are public, but JAX may change them, so only a few files use them.
 EXTENSIONS = {

@@ -11,11 +11,11 @@ import jax
 import numpy as np
 
 from onnx2jax.cli import console, samples
-from onnx2jax.runtime.implied_sizes import implied_sizes
 from onnx2jax.cli.tensor_files import read_inputs
 from onnx2jax.core import InputError, ShapeError, dtypes
 from onnx2jax.loading import load
 from onnx2jax.model import Model
+from onnx2jax.runtime.implied_sizes import implied_sizes
 from onnx2jax.runtime.inputs import converted
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.specs import TensorSpec
@@ -50,6 +50,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         help="choose forms by timing them on this CPU, as the tune command does",
     )
     add("--precision", choices=("highest", "high", "default"), default="highest", help="of float32 products")
+    add("--dtype", choices=("float16", "bfloat16", "float32", "float64"), help="the float type to compute in")
     add("--x64", action="store_true", help="keep 64-bit outputs, which are otherwise narrowed")
     add("--device", help="cpu, gpu or tpu, with :N for one of several (default: JAX's)")
 
@@ -106,6 +107,7 @@ def load_model(
             args.model,
             outputs=outputs or args.tensor,
             precision=args.precision,
+            dtype=args.dtype,
             optimize=args.optimize,
             kernels=args.kernels,
             buckets=args.buckets,

@@ -5,6 +5,8 @@ examples:
   onnx2jax bench model.onnx --dim seq=16:512
   onnx2jax bench model.onnx --dim height=64:256:32 --dim width=64:256:32 --sizes 24
   onnx2jax bench model.onnx -i inputs.npz --device gpu --json
+  onnx2jax bench model.onnx --grad --dtype bfloat16
+  onnx2jax bench model.onnx --no-kernels --xla-flags= --xla-flags=--xla_cpu_multi_thread_eigen=false
 
 Both engines take NumPy inputs and use every core, in alternating rounds.
 With --dim NAME=LOW:HIGH[:STEP] each call has new sizes instead, and compiling is timed apart.
@@ -18,12 +20,15 @@ from functools import partial
 
 import jax
 
-from onnx2jax.cli import arguments, console, reference, samples, sweep
-from onnx2jax.cli.console import Report, duration
+from onnx2jax.cli import arguments, console, reference, samples, sweep, xla_flags
+from onnx2jax.cli.console import Report
 from onnx2jax.cli.reference import Engine
+from onnx2jax.core import InputError
+from onnx2jax.core.text import duration, table
 from onnx2jax.model import Model
 from onnx2jax.tuning import timing
 from onnx2jax.tuning.timing import Schedule
+from onnx2jax.views.stages import gradient_stage
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,6 +36,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--rounds", type=_positive, default=Schedule.rounds, help="how many (default: %(default)s)")
     add("--seconds", type=arguments.amount, default=Schedule.seconds, help="per round (default: %(default)s)")
     add("--sizes", type=_positive, default=16, help="how many a sweep tries (default: %(default)s)")
+    add("--grad", action="store_true", help="time forward plus backward, without ONNX Runtime")
+    add(
+        "--xla-flags",
+        metavar="FLAGS",
+        action="append",
+        help="compare sets of flags, each in fresh processes; repeatable",
+    )
+    add("--alone", action="store_true", help=argparse.SUPPRESS)  # one round of such a comparison
     arguments.add_inputs(parser)
 
 
@@ -41,6 +54,12 @@ def _positive(text: str) -> int:
 
 
 def execute(args: argparse.Namespace) -> Report:
+    if args.alone:
+        args.rounds = 1
+    elif args.xla_flags:
+        return xla_flags.compare(args)
+    if args.grad and arguments.ranges(args.dim):
+        raise InputError("--grad takes one size for each --dim, and no range")
     device, start = arguments.find_device(args.device), time.perf_counter()
     ranges, model = arguments.ranges(args.dim), arguments.load_model(args)
     load = time.perf_counter() - start
@@ -49,9 +68,11 @@ def execute(args: argparse.Namespace) -> Report:
 
 def _race(args: argparse.Namespace, model: Model, device: jax.Device, load: float) -> Report:
     inputs = arguments.inputs_of(model, args)
-    contenders = {"onnx2jax": timing.awaited(model.run, inputs)}
     with console.progress("compiling"), arguments.doubting_inputs(args):
-        first = timing.time_once(contenders["onnx2jax"])
+        start = time.perf_counter()
+        call = gradient_stage(model, inputs).call if args.grad else timing.awaited(model.run, inputs)
+        call()
+        contenders, first = {"onnx2jax": call}, time.perf_counter() - start
     if peer := _peer(args, inputs, device):
         error = reference.difference(model.run(inputs), peer.run(inputs))
         contenders["peer"] = partial(peer.call, inputs)
@@ -64,7 +85,7 @@ def _race(args: argparse.Namespace, model: Model, device: jax.Device, load: floa
     if peer:
         more, data["onnxruntime"] = _comparison(peer, times["peer"].seconds, ours.over(times["peer"]), error)
         rows += more
-    return Report(data, [*console.table(rows), console.pairs(timing.machine(device))])
+    return Report(data, [*table(rows), console.pairs(timing.machine(device))])
 
 
 def _sweep(
@@ -94,7 +115,7 @@ def _sweep(
         {"sizes": point, "compiled": x.compiled, "compile": x.compile, "latency": x.steady}
         for point, x in zip(points, visits, strict=True)
     ]
-    table = [[*ranges, "compile", "latency"]] + [
+    grid = [[*ranges, "compile", "latency"]] + [
         [*map(str, point.values()), duration(x.compile) if x.compiled else "-", duration(x.steady)]
         for point, x in zip(points, visits, strict=True)
     ]
@@ -106,14 +127,14 @@ def _sweep(
     ]
     data = {"machine": timing.machine(device), "seconds": seconds, "onnxruntime": None, "sweep": calls}
     if peer and theirs:
-        table[0] += [peer.name, "time ratio"]
-        for row, call, visit, (other, _) in zip(table[1:], calls, visits, theirs, strict=True):
+        grid[0] += [peer.name, "time ratio"]
+        for row, call, visit, (other, _) in zip(grid[1:], calls, visits, theirs, strict=True):
             row += [duration(other), f"{visit.steady / other:.2f}"]
             call["onnxruntime"] = other
         mean = statistics.fmean(other for other, _ in theirs)
         more, data["onnxruntime"] = _comparison(peer, mean, latency / mean, max(errors))
         rows += more
-    lines = [*console.table(table, left=0), "", *console.table(rows), console.pairs(timing.machine(device))]
+    lines = [*table(grid, left=0), "", *table(rows), console.pairs(timing.machine(device))]
     return Report(data, lines)
 
 
@@ -143,6 +164,8 @@ def _comparison(
 
 def _peer(args: argparse.Namespace, inputs: Mapping[str, object], device: jax.Device) -> Engine | None:
     """A session of ONNX Runtime, or None if it is not installed or cannot run these inputs."""
+    if args.grad or args.alone:
+        return None
     if not reference.has_onnxruntime():
         console.note("for a comparison, pip install onnxruntime")
         return None

@@ -17,6 +17,7 @@ from onnx2jax.cli import arguments, console
 from onnx2jax.cli.console import Report
 from onnx2jax.cli.reference import TOLERANCE, difference, reference_engine
 from onnx2jax.core import Error
+from onnx2jax.core.text import table
 from onnx2jax.reader import Declared, OnnxNode, pruned, read_model
 from onnx2jax.reader.files import parse
 
@@ -41,7 +42,7 @@ def execute(args: argparse.Namespace) -> Report:
     rows = [[name, "DIFFERS" if name in wrong else "matches", _worded(x)] for name, x in errors.items()]
     verdict = f"{len(errors) - len(wrong)} of {len(errors)} outputs match {engine.name} to {args.tolerance:g}"
     first, finding = _search(args, inputs, wrong) if wrong else (None, "")
-    lines = [*console.table(rows, left=3), verdict, *([finding] if wrong else [])]
+    lines = [*table(rows, left=3), verdict, *([finding] if wrong else [])]
     data = {
         "matches": not wrong,
         "reference": engine.name,

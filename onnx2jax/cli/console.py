@@ -64,22 +64,6 @@ def one_line(error: BaseException | str) -> str:
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def table(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
-    """Lines with aligned columns: the first `left` to the left, and the others to the right."""
-    cells = [[plain(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return [
-        "  ".join(x.ljust(widths[i]) if i < left else x.rjust(widths[i]) for i, x in enumerate(row)).rstrip()
-        for row in cells
-    ]
-
-
-def duration(seconds: float) -> str:
-    scale, unit = next(((s, u) for s, u in ((1, "s"), (1e3, "ms")) if seconds * s >= 0.9995), (1e6, "us"))
-    value = seconds * scale
-    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f} {unit}"
-
-
 def pairs(items: Mapping[str, object]) -> str:
     return ", ".join(f"{name}={value}" for name, value in items.items())
 

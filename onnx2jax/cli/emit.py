@@ -1,6 +1,7 @@
 """A model's program as text, at each stage of the compiler."""
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 from onnx2jax import numerics
@@ -10,8 +11,10 @@ from onnx2jax.core.text import plain
 from onnx2jax.model import Model
 from onnx2jax.rewrite.phases import plain_form
 from onnx2jax.rewrite.rules import Note
-from onnx2jax.runtime.exact import steps_of
+from onnx2jax.runtime.exact import exact_run
 from onnx2jax.runtime.executable import Executable, target_of
+from onnx2jax.views.picture import picture
+from onnx2jax.views.stages import forward_stages
 
 _MAX_NAMES = 3
 
@@ -22,7 +25,7 @@ def _steps(model: Model, sizes: Mapping[str, int], show_rewrites: bool) -> str:
     It makes a real call, since where a shape depends on data the graph does too.
     """
     options, target, sections = model._program.options, target_of(()), []
-    steps = steps_of(model._program, model._weights, samples.generate(model.inputs, sizes))
+    steps = exact_run(model._program, model._weights, samples.generate(model.inputs, sizes)).steps
     for i, step in enumerate(steps, start=1):
         notes: dict[str, list[Note]] = {}
         graph: Graph = step.graph
@@ -63,9 +66,29 @@ def _report(notes: Mapping[str, Sequence[Note]]) -> str:
     return "\n".join(lines) or "no rewrite applies"
 
 
+def _hlo(model: Model, sizes: Mapping[str, int]) -> str:
+    """What XLA has made of each stage of a direct call."""
+    stages, _ = forward_stages(model, samples.generate(model.inputs, sizes))
+    return "\n".join(x.compiled.as_text() or "" for x in stages)
+
+
+def _svg(model: Model, sizes: Mapping[str, int]) -> str:
+    """The picture, in ASCII, so that it can be written to a file in any encoding."""
+    program = model._program
+    shapes = {
+        x.name: tuple(n if isinstance(n, int) else sizes.get(str(n), str(n)) for n in x.shape)
+        for x in model.inputs
+        if x.shape and x.kind == "tensor"
+    }
+    svg = picture(program.with_options(replace(program.options, input_shapes=shapes)))
+    return svg.encode("ascii", "xmlcharrefreplace").decode()
+
+
 EMITTERS: dict[str, Callable[[Model, Mapping[str, int]], str]] = {
     "rewrites": partial(_steps, show_rewrites=True),
     "core": partial(_steps, show_rewrites=False),
     "jaxpr": lambda model, sizes: str(tracing.trace(model, sizes).jaxpr),
     "stablehlo": lambda model, sizes: tracing.trace(model, sizes).lower().as_text(),
+    "hlo": _hlo,
+    "svg": _svg,
 }

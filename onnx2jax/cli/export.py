@@ -25,20 +25,24 @@ import numpy as np
 
 from onnx2jax.cli import arguments, console, padding, tracing
 from onnx2jax.cli.console import Report
-from onnx2jax.runtime.implied_sizes import implied_sizes
 from onnx2jax.cli.overwriting import check_destinations
 from onnx2jax.cli.symbolic_sizes import symbolic_sizes
 from onnx2jax.cli.tensor_files import key_of, portable, write_arrays
 from onnx2jax.core import Error, ShapeError
 from onnx2jax.core.dtypes import Array
 from onnx2jax.model import Model, Params
+from onnx2jax.runtime.implied_sizes import implied_sizes
 from onnx2jax.source.writing import save_source
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-o", "--output", metavar="FILE", type=Path, required=True, help="the file to write (required)")
-    add("--format", choices=("jax", "stablehlo", "source"), help="default: by the suffix .mlir or .py, or else jax")
+    add(
+        "--format",
+        choices=("jax", "stablehlo", "source"),
+        help="default: by the suffix .mlir or .py, or else jax",
+    )
     platforms = ("cpu", "cuda", "rocm", "tpu")
     add("--platform", action="append", choices=platforms, help="repeatable (default: that of the device)")
     add("--weights", metavar="FILE", type=Path, help="put the params in this .npz file, and take them first")

@@ -17,6 +17,7 @@ import numpy as np
 from onnx2jax.cli import arguments, console, text_files
 from onnx2jax.cli.console import Report
 from onnx2jax.core import InputError
+from onnx2jax.core.text import duration
 from onnx2jax.generation.decoder import Decoder
 from onnx2jax.generation.sampling import Sampler, check_tokens, checked_sampler
 
@@ -67,7 +68,7 @@ def execute(args: argparse.Namespace) -> Report:
     rate = (len(times) - 3) / (times[-1] - times[2]) if len(tokens) > 2 else None
     first = times[1] - times[0] if tokens else None
     summary = [f"{len(tokens)} token{'s' * (len(tokens) != 1)}"]
-    summary += [] if first is None else [f"the first after {console.duration(first)}"]
+    summary += [] if first is None else [f"the first after {duration(first)}"]
     summary += [] if rate is None else [f"{rate:.1f} tokens a second"]
     data = {"text": text, "tokens": tokens, "seconds_to_first_token": first, "tokens_per_second": rate}
     return Report(data, [], afterword=", ".join(summary))

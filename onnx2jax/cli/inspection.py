@@ -6,6 +6,7 @@ examples:
   onnx2jax inspect model.onnx --module encoder.layer.3
   onnx2jax inspect model.onnx --shapes
   onnx2jax inspect model.onnx --emit core --no-optimize
+  onnx2jax inspect model.onnx --emit svg > model.svg
 
 It also describes a model that has unsupported operators.
 """
@@ -20,7 +21,6 @@ from dataclasses import replace
 from onnx2jax.cli import arguments, console, padding, samples, tracing
 from onnx2jax.cli.console import Report
 from onnx2jax.cli.emit import EMITTERS
-from onnx2jax.cli.flops import count_flops
 from onnx2jax.core import DynamicShapeError, Error, UnsupportedError
 from onnx2jax.core.dtypes import dtype_name
 from onnx2jax.expand.nodes import check_supported, operator_of
@@ -30,6 +30,7 @@ from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.specs import TensorSpec
 from onnx2jax.surgery.summary import Summary, summarize
+from onnx2jax.views.flops import count_flops
 
 _LABEL_WIDTH = 13
 _TEXT_WIDTH = 85
@@ -39,7 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_mutually_exclusive_group().add_argument
     add("--module", metavar="NAME", help="show only this module, with every tensor inside it")
     add("--shapes", action="store_true", help="also list every tensor, with its symbolic shape")
-    add("--emit", choices=EMITTERS, help="print the program at one stage of the compiler instead")
+    add(
+        "--emit",
+        choices=EMITTERS,
+        help="print the program at one stage of the compiler, or a picture, instead",
+    )
 
 
 def execute(args: argparse.Namespace) -> Report:
@@ -62,6 +67,8 @@ def execute(args: argparse.Namespace) -> Report:
 def _emitted(args: argparse.Namespace) -> Report:
     model = arguments.load_model(args)
     sizes = arguments.sizes_for(model._program, args.dim, {})
+    if args.emit == "svg":  # it shows the other sizes as symbols
+        sizes = {name: sizes[name] for name in arguments.assignments(args.dim)}
     at = f" with {console.pairs(sizes)}" if sizes else ""
     with console.progress(f"tracing{at}"), arguments.advising("Choose other sizes with --dim"):
         text = EMITTERS[args.emit](model, sizes)
@@ -105,7 +112,8 @@ def _shapes(program: Program) -> Report:
 def _modules(summary: Summary) -> Report:
     modules = [{"name": name, **_module_data(module)} for name, module in summary.modules.items()]
     weights = [_spec_data(x) for x in summary.weights.values()]
-    return Report({"modules": modules, "weights": weights}, summary.lines())
+    layers = [x._asdict() | {"output": _spec_data(x.output)} for x in summary.layers]
+    return Report({"modules": modules, "weights": weights, "layers": layers}, summary.lines())
 
 
 def _module_data(module: Summary) -> dict[str, object]:

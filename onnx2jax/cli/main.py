@@ -20,7 +20,7 @@ from collections.abc import Sequence
 
 import jax
 
-from onnx2jax.cli import arguments, bench, check, console, export, generate, inspection, run, tune
+from onnx2jax.cli import arguments, bench, check, console, export, generate, inspection, profile, run, tune
 from onnx2jax.cli.console import Report
 from onnx2jax.core import Error
 from onnx2jax.lowering.types import X64_ADVICE
@@ -31,6 +31,7 @@ _COMMANDS = {
     "run": run,
     "check": check,
     "bench": bench,
+    "profile": profile,
     "tune": tune,
     "export": export,
     "generate": generate,
@@ -43,7 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status. Without `argv` it also sets the process's signals."""
     if argv is None:
         _end_on_signals()
-    args = _parser().parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    args = _parser().parse_args(words, argparse.Namespace(words=words))
     try:
         report = _execute(args)
         console.show(console.to_json(report.data).splitlines() if args.json else report.lines)

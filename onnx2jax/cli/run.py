@@ -17,6 +17,7 @@ from onnx2jax.cli.console import Report
 from onnx2jax.cli.overwriting import check_destinations
 from onnx2jax.cli.tensor_files import flattened, key_of, split_source, write_arrays
 from onnx2jax.core.dtypes import Array
+from onnx2jax.core.text import table
 
 _SHOWN = 8  # elements of a tensor that is shown in full
 
@@ -39,7 +40,7 @@ def execute(args: argparse.Namespace) -> Report:
         dtype, digest = "string" if array.dtype.kind == "U" else array.dtype.name, _digest(array)
         rows.append([name, f"{dtype}{list(array.shape)}", ", ".join(f"{x} {y}" for x, y in digest.items())])
         outputs.append({"name": name, "key": key_of(name), "dtype": dtype, "shape": array.shape, **digest})
-    return Report({"outputs": outputs}, console.table(rows, left=3))
+    return Report({"outputs": outputs}, table(rows, left=3))
 
 
 def _digest(array: Array) -> dict[str, object]:

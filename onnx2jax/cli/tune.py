@@ -10,8 +10,9 @@ The times hold for these sizes, this processor and this version of JAX. Run noth
 import argparse
 
 from onnx2jax.cli import arguments, console
-from onnx2jax.cli.console import Report, duration
+from onnx2jax.cli.console import Report
 from onnx2jax.core import InputError
+from onnx2jax.core.text import duration, table
 from onnx2jax.tuning.tuner import Tuner, cache_folder, fastest
 
 
@@ -37,5 +38,5 @@ def execute(args: argparse.Namespace) -> Report:
         if tuned != default:
             rows.append([operands, default, duration(seconds[default]), tuned, duration(seconds[tuned])])
     summary = f"timing changed {len(rows) - 1} of {len(data)} choices. The times are in {cache_folder()}"
-    lines = [*console.table(rows, left=2), ""] if rows[1:] else []
+    lines = [*table(rows, left=2), ""] if rows[1:] else []
     return Report({"choices": data, "cache": str(cache_folder())}, [*lines, summary])

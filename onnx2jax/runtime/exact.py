@@ -75,9 +75,9 @@ class ExactRun:
         return run_checked(store, options, executable, weights, inputs)
 
 
-def steps_of(program: Program, weights: Weights, inputs: Mapping[str, object]) -> list[Step]:
-    """Makes an exact call, and gives the steps that it took."""
+def exact_run(program: Program, weights: Weights, inputs: Mapping[str, object]) -> ExactRun:
+    """Makes an exact call, and gives its state, with the steps that it took."""
     arguments = program.checked(inputs)
     run = ExactRun(program, weights, arguments, Slots(arguments.arrays, FIXED_KEY))
     run.outputs()
-    return run.steps
+    return run

@@ -10,7 +10,7 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Graph
-from onnx2jax.runtime.exact import steps_of
+from onnx2jax.runtime.exact import exact_run
 from onnx2jax.runtime.executable import executable_for, target_of
 from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.program import Program
@@ -71,9 +71,9 @@ def frozen_weights(
 
     target = target_of(weights.committed)
     if inputs is not None:
-        graphs = [x.graph for x in steps_of(program, weights, inputs) if not x.on_host]
+        graphs = [x.graph for x in exact_run(program, weights, inputs).steps if not x.on_host]
     else:
-        whole = _symbolic_graph(program)
+        whole = program.loaded_graph(program.expand_symbolic())
         graphs = [_with_sample_sizes(normalized(whole, target)) if program.options.optimize else whole]
     frozen: dict[str, Tensor] = {SEAL: jax.device_put(np.float32(0))}
     for graph in graphs:
@@ -83,17 +83,6 @@ def frozen_weights(
             ready = weights.prepared(preparation).items()
             frozen |= {key: x for key, x in ready if not isinstance(preparation.values[key].op, core.Weight)}
     return frozen
-
-
-def _symbolic_graph(program: Program) -> Graph:
-    """Everything that the expansion at load could build."""
-    symbolic, graph = program.expand_symbolic(), program.graph
-    stuck = [node for node in graph.nodes if not all(name in symbolic.items for name in node.outputs if name)]
-    names = [*(y.name for y in graph.outputs), *(name for node in stuck for name in node.inputs)]
-    ends = [x for name in names for x in core.tensors_in(symbolic.items.get(name))]
-    ends += [x for _, x in symbolic.reads]
-    inputs = [node.outputs[0] for node in core.ancestors(ends) if isinstance(node.op, core.Parameter)]
-    return Graph(tuple(inputs), tuple(ends))
 
 
 def _with_sample_sizes(graph: Graph) -> Graph:

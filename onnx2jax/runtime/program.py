@@ -215,6 +215,16 @@ class Program:
         specs = tuple(TensorSpec(x.name, x.dtype, shapes.get(x.name), x.kinds[0]) for x in inputs)
         return Symbolic(specs, expanded, expansion.unknown, expansion.reads, expansion.symbols)
 
+    def loaded_graph(self, symbolic: Symbolic) -> core.Graph:
+        """Everything that the expansion at load could build. It never runs."""
+        graph = self.graph
+        stuck = [x for x in graph.nodes if not all(name in symbolic.items for name in x.outputs if name)]
+        names = [*(y.name for y in graph.outputs), *(name for node in stuck for name in node.inputs)]
+        ends = [x for name in names for x in core.tensors_in(symbolic.items.get(name))]
+        ends += [x for _, x in symbolic.reads]
+        inputs = [node.outputs[0] for node in core.ancestors(ends) if isinstance(node.op, core.Parameter)]
+        return core.Graph(tuple(inputs), tuple(ends))
+
     @cached_property
     def digest(self) -> str:
         """A hash of everything but the values of the params and buffers."""

@@ -10,8 +10,8 @@ from onnx2jax.source.speller import Speller, Terms, spell
 from onnx2jax.source.terms import Level, Text, is_literal, is_number, term
 
 _NAMES = {
-    core.Attention: "attention", core.Dequantized: "dequantize", core.Gelu: "gelu", core.LayerNorm: "normalize",
-    core.RmsNorm: "normalize",
+    core.Attention: "attention", core.Dequantized: "dequantize", core.Gelu: "gelu",
+    core.LayerNorm: "normalize", core.RmsNorm: "normalize",
 }  # fmt: skip
 
 

@@ -47,7 +47,7 @@ def conv_transpose(
     p: Params, x: Array, stride: Steps = 1, padding: Padding = 0, dilation: Steps = 1, groups: int = 1
 ) -> Array:
     """The transposed convolution of x[batch, *space, channels] by [*window, channels, outputs / groups]."""
-    rank, (*window, inputs, _) = x.ndim - 2, p["weight"].shape
+    rank, window = x.ndim - 2, p["weight"].shape[:-2]
     kernel = jnp.concatenate(jnp.split(jnp.flip(p["weight"], range(rank)), groups, -2), -1)
     strides, dilations = np.broadcast_to(stride, rank).tolist(), np.broadcast_to(dilation, rank).tolist()
     reach, space = [((k - 1) * d,) * 2 for k, d in zip(window, dilations, strict=True)], "ABDEFGHW"[-rank:]
@@ -116,7 +116,7 @@ def divide(x: Array, y: Array) -> Array:
 
 
 def gather(x: Array, indices: Sequence[Array], axis: int = 0, batch: int = 0) -> Array:
-    """Indexes consecutive axes from `axis` on. The first `batch` axes are paired with those of the indices."""
+    """Indexes consecutive axes from `axis` on. The first `batch` axes pair up with those of the indices."""
     if batch:
         return jax.vmap(lambda x, own: gather(x, own, axis - 1, batch - 1))(x, indices)
     return x.at[(slice(None),) * axis + tuple(indices)].get(mode="fill", wrap_negative_indices=False)

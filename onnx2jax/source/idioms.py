@@ -47,7 +47,7 @@ def _vector(s: Speller, x: Value) -> Value | None:
 
 
 def _with_vector(s: Speller, y: Value, name: str) -> tuple[Value, Value] | None:
-    """The two operands of a sum or a product, if the second is a vector of weights and the first is private."""
+    """The operands of a sum or a product: one that has no other use, and a vector of weights."""
     if s.is_made(y) and isinstance(y.op, Binary) and y.op.name == name:
         for x, other in (y.inputs, y.inputs[::-1]):
             if s.is_inner(x) and (vector := _vector(s, other)) is not None:
@@ -231,7 +231,11 @@ def _item(s: Speller, y: Value) -> Value | None:
     match y:
         case Value(Reshape(shape), (Value(core.Slice(starts, sizes), (x,)) as part,)) if s.is_made(part):
             axes = [i for i, size in enumerate(x.shape) if size != sizes[i]]
-            if len(axes) == 1 and shape == core.without(sizes, axes) and isinstance(start := starts[axes[0]], int):
+            if (
+                len(axes) == 1
+                and shape == core.without(sizes, axes)
+                and isinstance(start := starts[axes[0]], int)
+            ):
                 before = "..., " if 1 < axes[0] == y.rank else ":, " * axes[0]
                 return call(s, y, f"{{0:9}}[{before}{start}]", x) if sizes[axes[0]] == 1 else None
     return None
@@ -273,4 +277,14 @@ def _raw(s: Speller, index: Value, size: core.Size) -> Value | None:
     return index if core.value_range(index)[0] >= 0 else None
 
 
-IDIOMS: tuple[Idiom, ...] = (_layer, _norm, _batch_norm, _activation, _reduction, _heads, _repeat, _item, _take)
+IDIOMS: tuple[Idiom, ...] = (
+    _layer,
+    _norm,
+    _batch_norm,
+    _activation,
+    _reduction,
+    _heads,
+    _repeat,
+    _item,
+    _take,
+)

@@ -1,4 +1,4 @@
-"""Arranges a model's terms: a function for each distinct layer, a loop for each stack, and the params' tree."""
+"""Arranges a model's terms: a function for each distinct layer, a loop for each stack, and the params."""
 
 from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence

@@ -181,7 +181,11 @@ class _Inputs:
         """Makes JAX arrays of the inputs, since NumPy's own operators follow other rules."""
         places = ", ".join(f"{{{i}}}" for i in range(len(self._named)))
         template = f"map(jnp.asarray, ({places}))" if self._named[1:] else "jnp.asarray({0})"
-        return [Step(Text(template, Level.ATOM, (), pattern=places), self._given, self._named)]
+        return (
+            [Step(Text(template, Level.ATOM, (), pattern=places), self._given, self._named)]
+            if self._named
+            else []
+        )
 
     def docstring(self, outputs: Sequence[Value]) -> list[str]:
         def described(x: Value) -> str:

@@ -222,7 +222,9 @@ class Printer:
         if op.template == "{0}":
             hint = "".join(own)
         else:
-            hint = keys[0] if len(keys) == 1 and len(keys[0]) < 9 and self._holders.keys() >= {"x", "h"} else ""
+            hint = (
+                keys[0] if len(keys) == 1 and len(keys[0]) < 9 and self._holders.keys() >= {"x", "h"} else ""
+            )
         names = [self.name(y, hint) if y in used else "_" for y in step.outputs]
         targets = op.pattern.format(*names) if op.pattern else ", ".join(names)
         if targets != value:

@@ -14,10 +14,11 @@ from onnx2jax.layers.order import PRODUCTS
 from onnx2jax.lowering.sub_byte import CARRIERS
 from onnx2jax.reader.exporters import ModulePath, common_path
 from onnx2jax.source.printing import Functions
-from onnx2jax.source.terms import Leaf, infix, is_literal, is_number, term
+from onnx2jax.source.terms import Leaf, Level, Text, infix, is_literal, is_number, term
 
 Terms: TypeAlias = Value | Sequence[Value]
 Idiom: TypeAlias = Callable[["Speller", Value], Value | None]
+_NEGATION = "-{0:8}"
 _MOVES = core.Reshape | core.Transpose | core.Reverse
 
 
@@ -50,7 +51,11 @@ class _Size:
         a, b = self.value, other.value
         if sign == "+" and isinstance(b.op, core.Constant) and b.op.value < 0:
             sign, b = "-", -b
-        if sign in ("min", "max"):
+        if sign == "+" and _is_negation(a) != _is_negation(b):
+            sign, a, b = ("-", a, *b.inputs) if _is_negation(b) else ("-", b, *a.inputs)
+        if sign == "*" and isinstance(b.op, core.Constant) and b.op.value == -1:
+            y = term(_NEGATION, a, level=Level.UNARY, is_number=True)
+        elif sign in ("min", "max"):
             y = term(f"{sign}({{0}}, {{1}})", a, b, is_number=True)
         elif sign == "broadcast":
             y = term("np.broadcast_shapes({0}, {1})[0]", a, b, is_number=True)
@@ -107,7 +112,7 @@ class Speller:
         found: set[Value] = set()
         for node in reversed(self.graph.nodes):
             passes = not isinstance(node.op, PRODUCTS | core.Composite | core.Softmax)
-            if _is_step(node) or (passes and not found.isdisjoint(node.outputs)):
+            if _is_step(node, self.graph) or (passes and not found.isdisjoint(node.outputs)):
                 found.update(node.inputs)
         return found
 
@@ -213,22 +218,30 @@ class Speller:
         return y
 
 
+def _is_negation(x: Value) -> bool:
+    return isinstance(x.op, Text) and x.op.template == _NEGATION
+
+
 def only_ones(a: Value, b: Value) -> bool:
     """Whether two shapes differ only in axes of size 1."""
     return [n for n in a.shape if n != 1] == [n for n in b.shape if n != 1]
 
 
-def _is_step(node: Node) -> bool:
-    """Whether its result jumps where an operand passes some number other than 0."""
+def _is_step(node: Node, graph: Graph) -> bool:
+    """Whether its result jumps where an operand passes some number. The test of a ReLU makes no jump."""
     match node.op:
         case core.Compare():
-            limits = (x.inputs[0] if isinstance(x.op, core.Broadcast) else x for x in node.inputs)
-            return node.inputs[0] is not node.inputs[1] and all(
-                x.data is None or x.data.any() for x in limits
+            users = graph.users[node.outputs[0]]
+            is_kink = all(
+                x and x.op == core.Select() and not {*x.inputs}.isdisjoint(node.inputs) for x in users
             )
+            limits = (x.inputs[0] if isinstance(x.op, core.Broadcast) else x for x in node.inputs)
+            return not (is_kink and any(x.data is not None and bool((x.data == 0).all()) for x in limits))
         case core.Convert(dtype):
-            return dtypes.is_integer(dtype)
-    return node.op in (*map(core.Unary, ("floor", "ceil", "round")), core.Binary("rem"))
+            return not dtypes.is_float(dtype)
+        case core.Unary(name) | core.Binary(name):
+            return name in ("floor", "ceil", "round", "sign", "rem")
+    return False
 
 
 def stored_type(dtype: DType) -> DType:

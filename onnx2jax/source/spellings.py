@@ -433,7 +433,8 @@ def _top_k(op: core.TopK, s: Speller, y: Value, x: Value) -> Terms:
 
 
 def _places(op: core.Gather | core.Scatter, start: int, count: int) -> str:
-    return f"{_listed(start, count)}{f', axis={op.axis}' * bool(op.axis)}{f', batch={op.batch}' * bool(op.batch)}"
+    options = "".join(f", {name}={n}" for name, n in (("axis", op.axis), ("batch", op.batch)) if n)
+    return _listed(start, count) + options
 
 
 @spell.register

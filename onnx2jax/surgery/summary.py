@@ -5,17 +5,19 @@ from __future__ import annotations
 import html
 import itertools
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from onnx2jax.core import dtypes
 from onnx2jax.core.dtypes import dtype_name
-from onnx2jax.core.text import plain
+from onnx2jax.core.text import plain, table
 from onnx2jax.reader.exporters import path_of
 from onnx2jax.runtime.program import Program, check_names
 from onnx2jax.runtime.specs import TensorSpec
-from onnx2jax.surgery.tree import Module, Tensor, Weight, module_tree
+from onnx2jax.surgery.outline import Block, outline_of
+from onnx2jax.surgery.tree import Module, Tensor, Weight, module_tree, places_of
 
 _HEADINGS = ("module", "shape", "weights", "name of the weight or the tensor")
 _MAX_MEMBERS = 40  # of one module, in a terminal
@@ -33,8 +35,19 @@ _STYLE = """<style>
 </style>"""
 
 
+class Layers(NamedTuple):
+    """A run of layers that are equal but for their weights."""
+
+    name: str
+    repeats: int
+    output: TensorSpec
+    weights: int  # the elements of each one's
+    like: str | None  # an earlier run from which it differs only in its sizes
+
+
 def summarize(program: Program) -> Summary:
-    return Summary(module_tree(program))
+    paths, modules = places_of(program)
+    return Summary(module_tree(program, paths, modules), outline_of(program, modules).blocks)
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,6 +59,19 @@ class Summary:
     """
 
     _module: Module
+    _blocks: Sequence[Block] = ()
+
+    @property
+    def layers(self) -> list[Layers]:
+        """The layers that occur more than once, as found from the graph's structure, in their order."""
+        forms, found = Counter(x.form for x in self._blocks for _ in x.layers), list[Layers]()
+        firsts: dict[object, Block] = {}
+        for x in (x for x in self._blocks if x.size and forms[x.form] > 1):
+            like = None if (first := firsts.setdefault(x.form, x)) is x else first.name
+            found.append(
+                Layers(x.name, len(x.layers), x.output, x.size, like)
+            )
+        return found
 
     @property
     def output(self) -> TensorSpec | None:
@@ -85,6 +111,7 @@ class Summary:
         return [
             columns.line(_HEADINGS),
             *(columns.line(row.cells) for row in rows),
+            *self._layer_lines(),
             *self._reasons(_MAX_NAMES),
         ]
 
@@ -95,7 +122,10 @@ class Summary:
         levels = _open_levels(rows)
         body = "".join(_as_html(row, columns, levels) for row in rows)
         # A viewer may drop the style, and `pre` then keeps the columns.
-        foot = "".join(f"<div>{html.escape(line)}</div>" for line in (*self._reasons(None), self._totals()))
+        foot = "".join(
+            f"<div>{html.escape(line)}</div>"
+            for line in (*self._layer_lines(), *self._reasons(None), self._totals())
+        )
         return f'{_STYLE}<pre class="onnx2jax-tree">{head}{body}{foot}</pre>'
 
     def _rows(self, *, is_whole: bool = False) -> list[_Row]:
@@ -103,6 +133,13 @@ class Summary:
         if self._module.path:
             return [view.module(self._module, ".".join(self._module.path), 0)]
         return view.members(self._module, 0)
+
+    def _layer_lines(self) -> list[str]:
+        rows = [
+            [f"  {x.name} × {x.repeats}", _shape(x.output), f"like {x.like}" * bool(x.like), f"{x.weights:,}"]
+            for x in self.layers
+        ]
+        return ["", *table([["layers", "shape", "", "weights of each"], *rows], left=3)] if rows else []
 
     def _totals(self) -> str:
         weights = self._module.weights

@@ -69,10 +69,11 @@ class Module:
         return (*own, *((x.path[-1], x.form) for x in self.children if x.weights))
 
 
-def module_tree(program: Program) -> Module:
+def module_tree(
+    program: Program, paths: Mapping[str, ModulePath], modules: Mapping[OnnxNode, ModulePath]
+) -> Module:
     """Builds a model's tree. It lists only the main graph's tensors, since no others can be asked for."""
     model, nodes = program.model, program.graph.all_nodes()
-    paths, modules = places_of(program)
     symbolic, declared = program.expand_symbolic(), {y.name: y for y in program.graph.outputs}
     specs = {
         y: symbolic.spec(declared.get(y, Declared(y))) for n in program.graph.nodes for y in n.outputs if y

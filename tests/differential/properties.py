@@ -15,6 +15,7 @@ from tests.padded import cropped, free_axes, in_buckets, poisoned
 from tests.source.modules import written
 from tests.targets import pretending
 
+_NARROW = {"int64": np.int32, "uint64": np.uint32}
 # Why a case may have no padded form.
 _UNPADDABLE = (
     "it needs a value that changes from call to call",  # such as an axis or a step that is an input
@@ -114,7 +115,7 @@ def as_source(cases):
     except (onnx2jax.UnsupportedError, onnx2jax.DynamicShapeError) as error:
         return _without_unpaddable(as_source, cases, str(error))
     with jax.enable_x64(True):  # or else the call would narrow a double
-        inputs = [jax.numpy.asarray(x, np.int32 if x.dtype == np.int64 else None) for x in inputs]
+        inputs = [jax.numpy.asarray(x, _NARROW.get(x.dtype.name)) for x in inputs]
     try:
         results = jax.tree.leaves(jax.jit(net.apply)(net.load_params(), *inputs))
     except AssertionError:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from onnx2jax import core
 from onnx2jax.core import Graph, Node, TensorType, Value
 from onnx2jax.core.dtypes import FLOAT32
+from onnx2jax.core.graph import origin
 from onnx2jax.core.kernels.formulas import Formula
 from onnx2jax.core.kernels.ops import ColumnSums, Rows
 from onnx2jax.rewrite.common.whole_sums import needs_whole_sums
@@ -72,6 +73,7 @@ def fuse_products(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
         notes = (x for x in region.nodes if isinstance(x.op, core.SpareRows))
         is_real = next((new[x.inputs[1]] for x in notes), None)
         ending = Ending(operands, y.type, finish, needs_whole_sums(product, graph.users), is_real)
+        origin.set(product.origin)  # profiles name a kernel after its product
         return operands.apply(builder([new[x] for x in product.inputs], ending))[0]
 
     return Fusion(region, type(product.op).__name__, build)

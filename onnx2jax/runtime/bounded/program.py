@@ -89,9 +89,15 @@ def key_slots() -> dict[Value, Slot]:
     return {core.parameter(core.KEY): KEY, core.parameter(core.KEY): SEEDED_KEY}
 
 
-def expand_bounded(program: Program, forms: Forms, hints: Mapping[str, int], expansion: BoundedExpansion | None = None) -> BoundedModel:
+def expand_bounded(
+    program: Program, forms: Forms, hints: Mapping[str, int], expansion: BoundedExpansion | None = None
+) -> BoundedModel:
     """Expands a model on bounded sizes, or raises Undecided. `hints` has a typical value of each symbol."""
-    expansion, keys, graph = expansion or BoundedExpansion(program.operators, hints), key_slots(), program.graph
+    expansion, keys, graph = (
+        expansion or BoundedExpansion(program.operators, hints),
+        key_slots(),
+        program.graph,
+    )
     items, inputs = program.items_for(forms)
     with expansion.guiding(*keys):
         results = expansion.results(graph, expansion.run(graph, items))

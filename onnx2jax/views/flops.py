@@ -1,6 +1,7 @@
 """The arithmetic in a model's matrix products and convolutions, where a multiply-add counts as two."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Container, Iterable
 from dataclasses import dataclass
 
 from onnx2jax import core
@@ -22,6 +23,25 @@ def count_flops(program: Program) -> Flops:
     is_open = None in made or any(isinstance(x.op, core.Parameter) and not x.op.name for x in values)
     flops = _total(core.ancestors(values))
     return Flops(flops.count, flops.is_complete and not is_open)
+
+
+def flops_by_node(graph: core.Graph, timed: Container[str], *, grad: bool) -> Counter[str]:
+    """The arithmetic of each ONNX node. That of one which is not `timed` goes to the node it was fused into.
+
+    With `grad`, a product counts once more for each operand that depends on a param.
+    """
+    trained, owners, flops = set[Node](), dict[Node | None, str](), Counter[str]()
+    for node in graph.nodes if grad else ():
+        if (isinstance(node.op, core.Weight) and node.op.is_param) or any(
+            x.node in trained for x in node.inputs
+        ):
+            trained.add(node)
+    for node in reversed(graph.nodes):
+        users = (owners.get(user, "") for y in node.outputs for user in graph.users.get(y, ()))
+        owners[node] = node.origin if node.origin in timed else next(filter(None, users), "")
+        passes = 1 + min(sum(x.node in trained for x in node.inputs), 2)
+        flops[owners[node]] += passes * _of_node(node).count * node.varies
+    return flops
 
 
 def _total(nodes: Iterable[Node]) -> Flops:
