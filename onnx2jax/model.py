@@ -179,6 +179,15 @@ class Model:
         program, adapters = with_adapters(self._program, patterns, rank, alpha, rng_key)
         return self._derived(program, adapters)
 
+    def merged(self) -> "Model":
+        """A new model with the adapters of `with_lora` folded into their weights, and the graph from before it.
+
+        It refuses a weight that is quantized, or that something other than its products reads.
+        """
+        from onnx2jax.surgery.merging import merged
+
+        return self._derived(*merged(self._program, self._weights.arrays))
+
     def with_remat(self, policy: Callable[..., bool] | None = None) -> "Model":
         """A new model whose gradient needs little memory. Its params, results and gradients are this one's.
 

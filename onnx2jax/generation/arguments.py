@@ -1,14 +1,16 @@
 """Checks the arguments of a decoder's methods, and brings them into the shapes that its programs take."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 
 from onnx2jax.core import InputError, TensorType, dtypes
 from onnx2jax.generation.calls import passed_type
 from onnx2jax.generation.conventions import Conventions
+from onnx2jax.generation.loops import Embed, Process, Request
 from onnx2jax.reader import Declared
 from onnx2jax.runtime.inputs import Arguments, Tensor, at_edge, is_traced
 from onnx2jax.runtime.program import Program
@@ -57,7 +59,28 @@ def checked_lengths(given: object, batch: int, width: int) -> Tensor:
     return lengths.astype(np.int32)
 
 
-def checked_stop(stop: object) -> Tensor:
+def checked_request(
+    token: TensorType, steps: int, stop: object, process: Process | None, embed: Embed | None
+) -> Request:
+    if embed is None and (not dtypes.is_integer(token.dtype) or token.shape):
+        raise InputError(
+            f"generate chooses ids, but the file takes each token as {token}. "
+            "Pass embed=, a function from [batch] ids to their embeddings"
+        )
+    if not isinstance(steps, int | np.integer) or steps < 0:
+        raise InputError(f"steps is {steps!r}, but must be an int that is not negative, and static under jit")
+    functions = _as_pytree("process", process), _as_pytree("embed", embed)
+    return Request(np.array(steps, np.int32), _checked_stop(stop), *functions)
+
+
+def _as_pytree(name: str, function: Callable[..., jax.Array] | None) -> Partial | None:
+    """A function as an argument of `jit`. The arguments of a `Partial` are traced, and not compiled in."""
+    if function is not None and not callable(function):
+        raise InputError(f"{name} must be a function, not {type(function).__name__}")
+    return function if function is None or isinstance(function, Partial) else Partial(function)
+
+
+def _checked_stop(stop: object) -> Tensor:
     listed = list(stop) if isinstance(stop, Iterable) and not hasattr(stop, "shape") else stop
     tokens = jnp.asarray(listed) if any(map(is_traced, jax.tree.leaves(listed))) else np.asarray(listed)
     if tokens.ndim > 1 or (tokens.size and tokens.dtype.kind not in "iu"):

@@ -43,10 +43,13 @@ def expand_call(
     before: Mapping[str, TensorType],
     after: Mapping[str, TensorType] | None,
     hints: Mapping[str, int],
+    *,
+    all_logits: bool = False,
 ) -> Call:
     """Expands the file for `new` tokens after `past` others.
 
     `before` and `after` are the types that its states begin and end with. With no past they begin as zeros.
+    The logits are the last token's, or with `all_logits` as many of the new tokens' as the file gives.
     """
     program, conventions = setup.program, setup.conventions
     expansion, keys, options = BoundedExpansion(program.operators, hints), key_slots(), program.options
@@ -61,7 +64,9 @@ def expand_call(
         fed = fed if conventions.states else core.concat([*past_states.values(), fed], 1)
         items[conventions.tokens], count = fed, fed.shape[1]
         for name, role in conventions.made:
-            items[name] = made_input(program.accepted[name], role, past + new - count, count)
+            items[name] = made_input(
+                program.accepted[name], role, past + new - count, count, all_logits=all_logits
+            )
         results = expansion.run(program.graph, items)
         states = {name: _tensor(output, results[output]) for name, output in conventions.states}
         written = {
@@ -69,9 +74,9 @@ def expand_call(
             for name, y in (states or {conventions.tokens: fed}).items()
             if name not in read or not _is_left_out(y, past_states[name])
         }
-        logits = _last_logits(
-            conventions.logits, options.output(conventions.logits, results[conventions.logits])
-        )
+        scores = options.output(conventions.logits, results[conventions.logits])
+        logits = _last_logits(conventions.logits, scores)
+        logits = _new_logits(_tensor(conventions.logits, scores), logits, new) if all_logits else logits
         outputs = [logits, *map(options.at_edge, written, written.values())]
     slots = keys | {tokens: (conventions.tokens, 0)} | others | {x: (name, 1) for name, x in read.items()}
     return Call(bounded_model(program, expansion, slots, outputs), read, written)
@@ -112,3 +117,10 @@ def _last_logits(name: str, item: Item) -> Value:
             "Name the right output with Decoder(..., logits=...)"
         )
     return core.flatten(y)
+
+
+def _new_logits(y: Value, last: Value, new: Size) -> Value:
+    """The logits of the `new` tokens as [new, vocabulary], or the `last` if the file gives no others."""
+    if y.rank < 2 or y.shape[-2] == 1:
+        return last
+    return core.narrow(core.reshape(y, y.shape[-2:]), 0, y.shape[-2] - new, new)

@@ -7,7 +7,7 @@ from onnx2jax.generation.conventions import Role
 from onnx2jax.reader import Declared
 
 
-def made_input(x: Declared, role: Role, past: Size, new: Size) -> Value:
+def made_input(x: Declared, role: Role, past: Size, new: Size, *, all_logits: bool) -> Value:
     """Builds an input for one row. It is a constant, so the file's work on it folds into sizes."""
     dtype = x.dtype or (BOOL if role == "use_cache" else INT64)
     is_vector = role in ("mask", "positions")
@@ -31,6 +31,6 @@ def made_input(x: Declared, role: Role, past: Size, new: Size) -> Value:
         "total_length": total,
         "last_position": total - 1,
         "use_cache": int(past != 0),
-        "last_only": 1,
+        "last_only": new if all_logits else 1,
     }
     return core.broadcast_to(core.convert(core.constant(numbers[role], INT64), dtype), shape)

@@ -1,4 +1,6 @@
-"""The two graphs of a decoder, for one row: a prompt's, and a step's. Each is the file's own graph, padded.
+"""A decoder's graphs for one row: a prompt's, a step's, and one for several tokens onto a cache.
+
+Each is the file's own graph, padded.
 
 The prompt's graph tells how each state's shape depends on the number of tokens. It may grow with them, stop
 at a window, or not change. The step's graph takes states of those shapes, and checks that they go on so.
@@ -19,7 +21,15 @@ from onnx2jax.runtime.bounded.program import BoundedProgram
 from onnx2jax.runtime.inputs import Slot, Tensor
 
 _COUNT = "tokens"  # a prompt's length, or how many tokens came before a step
+NEW = "new tokens"  # how many go onto a cache at once
 _TYPICAL_COUNT = 16
+
+
+class Reading(NamedTuple):
+    """What a call that reads several tokens does."""
+
+    is_first: bool  # whether no token came before them
+    all_logits: bool  # whether it gives each one's logits, or only the last one's
 
 
 class RowProgram(NamedTuple):
@@ -48,15 +58,52 @@ class DecoderGraphs:
         self._count = core.symbol(_COUNT, 1, setup.max_length)
         self._hints = {**dict(setup.bounds), _COUNT: min(_TYPICAL_COUNT, setup.max_length - 1)}
         self._tokens = setup.program.accepted[setup.conventions.tokens]
-        self._prompts: dict[int, RowProgram] = {}
+        self._readers: dict[tuple[Reading, int], RowProgram] = {}
+        self._calls: dict[Reading, Call | None] = {}
         # False for a file that takes one token at a time.
         self.takes_prompts = self._tokens.shape is None or self._tokens.shape[1] != 1
 
-    def prompt(self, bound: int) -> RowProgram:
-        if bound not in self._prompts:
-            call = self._one_token if bound == 1 else self._first[1]
-            self._prompts.setdefault(bound, self._bounded(call, bound))
-        return self._prompts[bound]
+    def reader(self, reading: Reading, width: int) -> tuple[RowProgram | None, int]:
+        """The program that reads the first of `width` tokens, and how many it takes. Steps read the rest."""
+        call = self._whole_call(reading) if width > 1 and self.takes_prompts else None
+        if call is None and not reading.is_first:
+            return None, 0
+        key = (reading, width) if call else (Reading(is_first=True, all_logits=False), 1)
+        if key not in self._readers:
+            sizes = {_COUNT: key[1]} if reading.is_first else {_COUNT: self.setup.max_length - 1, NEW: width}
+            self._readers.setdefault(key, self._bounded(call or self._one_token, sizes))
+        return self._readers[key], key[1]
+
+    def _whole_call(self, reading: Reading) -> Call | None:
+        """The call that reads all tokens at once, or None if the file cannot."""
+        if reading.is_first and not reading.all_logits:
+            return self._first[1]
+        if reading not in self._calls:
+            if reading.is_first:
+                types, count = self._first[0], self._count
+                with _explained():
+                    call = expand_call(self.setup, 0, count, types, None, self._hints, all_logits=True)
+            else:
+                call = self._onto_cache(all_logits=reading.all_logits)
+            lacks_logits = call and reading.all_logits and call.model.outputs[0].rank == 1
+            self._calls.setdefault(reading, None if lacks_logits else call)
+        return self._calls[reading]
+
+    def _onto_cache(self, *, all_logits: bool) -> Call | None:
+        """The call on several tokens after others, unless the file seems to be made for one at a time.
+
+        Exporters trace a merged decoder's later branch on one token, which may leave out its causal mask. And
+        a file may take several tokens for a prompt, and so ignore a part of its cache.
+        """
+        if "use_cache" in dict(self.setup.conventions.made).values():
+            return None
+        past, new = (core.symbol(name, 1, self.setup.max_length - 1) for name in (_COUNT, NEW))
+        types, hints = (self._after(past), self._after(past + new)), self._hints | {NEW: 2}
+        try:
+            call = expand_call(self.setup, past, new, *types, hints, all_logits=all_logits)
+        except (ShapeError, Undecided):
+            return None
+        return call if _states_in_use(call) >= _states_in_use(self.step.call) else None
 
     @cached_property
     def step(self) -> RowProgram:
@@ -64,7 +111,7 @@ class DecoderGraphs:
         past = core.symbol(_COUNT, 1, self.setup.max_length - 1)
         with _explained():
             call = expand_call(self.setup, past, 1, self._after(past), self._after(past + 1), self._hints)
-        return self._bounded(call, self.setup.max_length - 1)
+        return self._bounded(call, {_COUNT: self.setup.max_length - 1})
 
     @cached_property
     def buffers(self) -> dict[str, tuple[int, ...]]:
@@ -72,8 +119,8 @@ class DecoderGraphs:
         bounds = Bounds({**dict(self.setup.bounds), _COUNT: self.setup.max_length}, {})
         return {name: bounds.stored(x.shape) for name, x in self._states.items()}
 
-    def _bounded(self, call: Call, bound: int) -> RowProgram:
-        guarded, given = call.model.guarded, {_COUNT: bound, **dict(self.setup.bounds)}
+    def _bounded(self, call: Call, sizes: Mapping[str, int]) -> RowProgram:
+        guarded, given = call.model.guarded, {**sizes, **dict(self.setup.bounds)}
         bounds = Bounds(guarded.named_bounds(self.setup.program.options.bounds) | given, guarded.definitions)
         states = (*call.read.items(), *zip(call.written, guarded.graph.outputs[1:], strict=True))
         buffers = {x: self.buffers[name] for name, x in states}
@@ -150,6 +197,11 @@ class DecoderGraphs:
     def _after(self, count: Size) -> dict[str, TensorType]:
         others = {name: core.symbol(name, 1) for name, _ in self.setup.bounds}
         return _substituted(self._states, {**others, _COUNT: count})
+
+
+def _states_in_use(call: Call) -> set[str]:
+    nodes = set(core.ancestors(call.model.outputs[:1]))
+    return {name for name, x in call.read.items() if x.node in nodes}
 
 
 def _substituted(types: Mapping[str, TensorType], sizes: Mapping[str, Size]) -> dict[str, TensorType]:

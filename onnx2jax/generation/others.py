@@ -9,6 +9,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import InputError, TensorType
 from onnx2jax.generation.arguments import checked_array
+from onnx2jax.generation.cache import HISTORY
 from onnx2jax.generation.calls import passed_type
 from onnx2jax.generation.conventions import Conventions, batch_axis
 from onnx2jax.reader import Declared
@@ -51,7 +52,7 @@ def row_types(
 ) -> tuple[tuple[tuple[str, TensorType], ...], tuple[tuple[str, int], ...]]:
     """The type of each stacked input for one row, and the bounds of their symbols."""
     types, bounds = {}, {}
-    for name, stack in sorted(stacks.items()):
+    for name, stack in sorted(x for x in stacks.items() if x[0] != HISTORY):
         x, shape = program.accepted[name], list[core.Size](stack.shape[1:])
         for axis, symbol in enumerate(_symbols(x)):
             if symbol in sizes:

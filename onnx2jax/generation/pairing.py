@@ -11,6 +11,7 @@ _BEFORE_OR_AFTER = {
     "present", "next", "new", "updated", "out", "output",
 }  # fmt: skip
 _OF_A_STATE = {"past", "prev", "previous", "cache", "caches", "kv", "state"}
+_OF_AN_ENCODER = {"cross", "encoder", "enc"}
 
 
 def paired_states(
@@ -26,7 +27,18 @@ def paired_states(
         if is_telling and (y := by_stem.get(_stem(x.name))) and _alike(x, y):
             pairs[x.name] = by_stem.pop(_stem(x.name)).name
     inputs = [x for x in inputs if x.name not in pairs]
-    return pairs | _by_flow(graph, inputs, [y for y in outputs if y.name not in pairs.values()])
+    makers = {name: node for node in graph.nodes for name in node.outputs if not node.subgraphs}
+    pairs |= _by_flow(makers, inputs, [y for y in outputs if y.name not in pairs.values()])
+    return {x: y for x, y in pairs.items() if not _is_given(x, y, makers)}
+
+
+def _is_given(x: str, y: str, makers: Mapping[str, OnnxNode]) -> bool:
+    """Whether input `x` has to come from the user, as an encoder's keys do if the file cannot make them."""
+    source = y
+    while source in makers and makers[source].op_type == "Identity":
+        source = makers[source].inputs[0]
+    grows = y in makers and makers[y].op_type == "Concat"
+    return source == x or (bool(_OF_AN_ENCODER & set(_words(x))) and not grows and x in _distances(y, makers))
 
 
 def _words(name: str) -> list[str]:
@@ -47,13 +59,24 @@ def _alike(x: Declared, y: Declared) -> bool:
     return x.shape is None or y.shape is None or len(x.shape) == len(y.shape)
 
 
-def _by_flow(graph: OnnxGraph, inputs: Sequence[Declared], outputs: Sequence[Declared]) -> dict[str, str]:
+def _can_follow(x: Declared, y: Declared) -> bool:
+    """Whether `y` can be the next value of `x`: their fixed sizes agree, and no named size changes its axis."""
+    if x.shape is None or y.shape is None or not _alike(x, y):
+        return _alike(x, y)
+    return not any(
+        a != b and ((isinstance(a, int) and isinstance(b, int)) or (isinstance(a, str) and a in y.shape))
+        for a, b in zip(x.shape, y.shape, strict=True)
+    )
+
+
+def _by_flow(
+    makers: Mapping[str, OnnxNode], inputs: Sequence[Declared], outputs: Sequence[Declared]
+) -> dict[str, str]:
     """Pairs each output with the nearest input that it is computed from, the nearest pairs first.
 
     An input must be named like a state, or else be what a Concat appends to. An operator that takes and gives
     several, such as keys and values, has them in one order. A subgraph need not, so none is crossed.
     """
-    makers = {name: node for node in graph.nodes for name in node.outputs if not node.subgraphs}
     states = {x.name: x for x in inputs if _OF_A_STATE & set(_words(x.name))}
     candidates = []
     for y in (y for y in outputs if y.name in makers):
@@ -61,7 +84,7 @@ def _by_flow(graph: OnnxGraph, inputs: Sequence[Declared], outputs: Sequence[Dec
         extended = {x.name: x for x in inputs if node.op_type == "Concat" and x.name == node.inputs[0]}
         sources = extended or states
         for order, (name, distance) in enumerate(_distances(y.name, makers).items() if sources else ()):
-            if name in sources and _alike(sources[name], y):
+            if name in sources and _can_follow(sources[name], y):
                 candidates.append((distance, node.outputs.index(y.name), order, name, y.name))
     pairs: dict[str, str] = {}
     for *_, name, output in sorted(candidates):

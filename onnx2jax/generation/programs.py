@@ -8,10 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from onnx2jax.generation.cache import DecoderCache
-from onnx2jax.generation.graphs import DecoderGraphs, RowProgram
-from onnx2jax.generation.sampling import NO_TOKEN, Sampler
-from onnx2jax.lowering.sharding import by_rows
+from onnx2jax.generation.cache import HISTORY, DecoderCache, recorded, updated
+from onnx2jax.generation.graphs import NEW, DecoderGraphs, Reading, RowProgram
 from onnx2jax.runtime.bounded.program import trace_bounded
 from onnx2jax.runtime.executable import Bound
 from onnx2jax.runtime.faults import marked
@@ -24,14 +22,9 @@ _Result = TypeVar("_Result")
 class Runners(NamedTuple):
     """The programs that a function needs, with their weights and random keys."""
 
-    prompt: Bound | None
+    reader: Bound | None
     step: Bound | None
     keys: Mapping[Slot, Tensor]
-
-
-def updated(cache: DecoderCache, changes: DecoderCache) -> DecoderCache:
-    """The next cache. What a step leaves as it is does not pass through it, where it would be copied."""
-    return changes._replace(states=cache.states | changes.states, others=cache.others, sizes=cache.sizes)
 
 
 def _over_rows(
@@ -63,25 +56,44 @@ def _run(
     return logits, dict(zip(program.call.written, rows, strict=True)), valid & row.valid_rows
 
 
-def _prefill_row(
-    graphs: DecoderGraphs, runners: Runners, tokens: jax.Array, row: DecoderCache
+def _read_row(
+    reading: Reading,
+    graphs: DecoderGraphs,
+    runners: Runners,
+    tokens: jax.Array,
+    count: jax.Array,
+    row: DecoderCache,
 ) -> tuple[jax.Array, DecoderCache]:
-    """Reads one prompt. A file that takes one token at a time gets the rest of it in steps."""
-    bound, length = len(tokens) if graphs.takes_prompts else 1, row.lengths
-    row = row._replace(lengths=jnp.minimum(length, bound), valid_rows=(length >= 1) & (length <= len(tokens)))
-    logits, states, valid = _run(graphs.prompt(bound), runners.prompt, runners.keys, tokens[:bound], row)
-    row = row._replace(states=states, valid_rows=valid)
+    """Reads the first `count` tokens: at once if the file can, and else in steps."""
+    (program, taken), end = graphs.reader(reading, len(tokens)), row.lengths + count
+    fits = (count >= 1) & (count <= len(tokens)) & (end <= graphs.setup.max_length)
+    row = row._replace(valid_rows=row.valid_rows & fits)
+    if program is None:
+        shape, states = jax.eval_shape(partial(_step_row, graphs), runners, tokens[0], row)
+        logits = jnp.zeros(shape.shape, shape.dtype)
+        changes = DecoderCache({x: row.states[x] for x in states.states}, {}, {}, row.lengths, row.valid_rows)
+    else:
+        read = jnp.minimum(count, taken)
+        sized = (
+            row._replace(lengths=read) if reading.is_first else row._replace(sizes=row.sizes | {NEW: read})
+        )
+        logits, written, valid = _run(program, runners.reader, runners.keys, tokens[:taken], sized)
+        changes = DecoderCache(written, {}, {}, row.lengths + read, valid)
+    each = logits.reshape(-1, logits.shape[-1])[:taken]
 
     def follow(
         now: tuple[jax.Array, DecoderCache], token: jax.Array
-    ) -> tuple[tuple[jax.Array, DecoderCache], None]:
-        is_real = now[1].lengths < length
-        logits, changes = _step_row(graphs, runners, jnp.where(is_real, token, 0), now[1])
-        return jax.tree.map(partial(jnp.where, is_real), (logits, updated(now[1], changes)), now), None
+    ) -> tuple[tuple[jax.Array, DecoderCache], jax.Array | None]:
+        is_real = now[1].lengths < end
+        scores, changes = _step_row(graphs, runners, jnp.where(is_real, token, 0), updated(row, now[1]))
+        changes = changes._replace(states=now[1].states | changes.states)
+        after = jax.tree.map(partial(jnp.where, is_real), (scores, changes), now)
+        return after, jnp.where(is_real, scores, 0) if reading.all_logits else None
 
-    if len(tokens) > bound:
-        (logits, row), _ = lax.scan(follow, (logits, row), tokens[bound:])
-    return marked(logits, row.valid_rows), row
+    if len(tokens) > taken:
+        (logits, changes), later = lax.scan(follow, (logits, changes), tokens[taken:])
+        each = each if later is None else jnp.concatenate([each, later])
+    return marked(each if reading.all_logits else logits, changes.valid_rows), changes
 
 
 def _step_row(
@@ -91,54 +103,26 @@ def _step_row(
     return marked(logits, valid), DecoderCache(states, {}, {}, row.lengths + 1, valid)
 
 
-def prefill(graphs: DecoderGraphs, *arguments: object) -> tuple[jax.Array, DecoderCache]:
-    """Reads prompts. It takes the runners, the tokens and an empty cache, and gives logits and the cache."""
-    return by_rows(partial(_over_rows, _prefill_row, graphs), *arguments)
-
-
-def step(graphs: DecoderGraphs, *arguments: object) -> tuple[jax.Array, DecoderCache]:
-    """Reads a token. It takes the runners, the tokens and the cache, and gives logits and what changes."""
-    return by_rows(partial(_over_rows, _step_row, graphs), *arguments)
-
-
-class _Progress(NamedTuple):
-    made: jax.Array  # how many tokens
-    tokens: jax.Array  # all so far
-    last: jax.Array
-    changes: DecoderCache
-
-
-def generate(graphs: DecoderGraphs, width: int, *arguments: object) -> jax.Array:
-    """Generates `width` tokens for each row, of which `steps` count. Only `width` is compiled in."""
-    # Tokens have no derivative, and JAX could not take one through the loop.
-    return by_rows(partial(_generate, graphs, width), *lax.stop_gradient(arguments))
-
-
-def _generate(
+def read_batch(
     graphs: DecoderGraphs,
-    width: int,
+    reading: Reading,
     runners: Runners,
-    logits: jax.Array,
+    tokens: jax.Array,
+    counts: jax.Array,
     cache: DecoderCache,
-    sampler: Sampler,
-    stop: jax.Array,
-    steps: jax.Array,
-) -> jax.Array:
-    def has_ended(tokens: jax.Array) -> jax.Array:
-        return (tokens == NO_TOKEN) | (tokens[:, None] == stop[None]).any(-1)
+) -> tuple[jax.Array, DecoderCache]:
+    """Reads `counts` tokens of each row. It gives the logits and what changes, which at first is all."""
+    if reading.is_first:
+        history = jnp.zeros((len(tokens), graphs.setup.max_length), jnp.int32)
+        cache = cache._replace(others=cache.others | {HISTORY: history})
+    logits, changes = _over_rows(partial(_read_row, reading), graphs, runners, tokens, counts, cache)
+    changes = recorded(changes, cache, tokens)
+    return logits, updated(cache, changes) if reading.is_first else changes
 
-    def advance(now: _Progress) -> _Progress:
-        fed = now.last.astype(graphs.token.dtype)
-        logits, changes = _over_rows(_step_row, graphs, runners, fed, updated(cache, now.changes))
-        last = jnp.where(has_ended(now.last), now.last, sampler.choose(logits, now.made))
-        return _Progress(now.made + 1, now.tokens.at[:, now.made].set(last), last, changes)
 
-    first = sampler.choose(logits, 0)
-    if width == 1:
-        return first[:, None]
-    changes = cache._replace(
-        states={x: cache.states[x] for x in graphs.step.call.written}, others={}, sizes={}
-    )
-    start = _Progress(jnp.int32(1), jnp.tile(first[:, None], width), first, changes)
-    end = lax.while_loop(lambda now: (now.made < steps) & ~has_ended(now.last).all(), advance, start)
-    return jnp.where(jnp.arange(width, dtype=jnp.int32)[None] < end.made, end.tokens, end.last[:, None])
+def step_batch(
+    graphs: DecoderGraphs, runners: Runners, tokens: jax.Array, cache: DecoderCache
+) -> tuple[jax.Array, DecoderCache]:
+    """Reads one token for each row. It gives the logits and what changes."""
+    logits, changes = _over_rows(_step_row, graphs, runners, tokens, cache)
+    return logits, recorded(changes, cache, tokens[:, None])

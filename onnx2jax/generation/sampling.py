@@ -10,10 +10,10 @@ from jax.typing import ArrayLike
 
 from onnx2jax.core import DynamicShapeError, InputError
 from onnx2jax.core.dtypes import Array
+from onnx2jax.generation.cache import NO_TOKEN
 from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.keys import checked_key, key_data
 
-NO_TOKEN = -1  # what logits with a NaN give, as those of a row that is not valid do
 _RUN = 256
 
 
@@ -66,7 +66,7 @@ def check_tokens(tokens: Array, lengths: Array) -> None:
     for row, step in np.argwhere(tokens == NO_TOKEN)[:1]:
         raise DynamicShapeError(
             f"row {row} has no valid logits after {lengths[row] + step} tokens. The model may not take "
-            "so many. Call it directly to see any error"
+            "so many, or a rule has banned every token. Call the model directly to see any error"
         )
 
 
@@ -96,12 +96,14 @@ def _number(name: str, given: ArrayLike) -> Tensor:
 
 
 def _best(logits: jax.Array) -> jax.Array:
-    """The first likeliest token of each row, or NO_TOKEN where a logit is NaN.
+    """The first likeliest token of each row, or NO_TOKEN where a logit is NaN or all tokens are banned.
 
     XLA's argmax takes one element at a time, so it sees only the maxima of runs, and then the best run.
     """
     spare, rows = -logits.shape[-1] % _RUN, len(logits)
     runs = jnp.pad(logits, ((0, 0), (0, spare)), constant_values=-np.inf).reshape(rows, -1, _RUN)
-    run = lax.argmax(runs.max(-1), 1, np.int32)
+    peaks = runs.max(-1)
+    run = lax.argmax(peaks, 1, np.int32)
     place = lax.argmax(jnp.take_along_axis(runs, run[:, None, None], 1)[:, 0], 1, np.int32)
-    return jnp.where(jnp.isnan(abs(logits).sum(-1)), NO_TOKEN, run * _RUN + place)
+    has_none = jnp.isnan(abs(logits).sum(-1)) | (peaks == -np.inf).all(-1)
+    return jnp.where(has_none, NO_TOKEN, run * _RUN + place)

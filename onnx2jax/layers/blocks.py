@@ -41,7 +41,9 @@ def in_blocks(graph: Graph, stacks: Sequence[Stack]) -> list[Stack]:
         while pending:
             piece = pending.pop()
             parts = (
-                between_narrow_places(graph, piece) if len(piece) > limit and len(done) < _MAX_CUTS else []
+                between_narrow_places(graph, piece, must_cut=True)
+                if len(piece) > limit and len(done) < _MAX_CUTS
+                else []
             )
             pending += parts[::-1] if parts[1:] else []
             done += [] if parts[1:] else [piece]

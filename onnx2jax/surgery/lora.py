@@ -23,6 +23,7 @@ from onnx2jax.runtime.program import Program
 from onnx2jax.surgery.patterns import checked_patterns, matches, nearest
 from onnx2jax.surgery.products import Product, weight_products
 
+FROZEN = "frozen by with_lora"  # why a former param is a buffer
 _DEFAULT_OPSET = 17  # for a file that has no standard operators
 
 
@@ -137,7 +138,7 @@ def with_adapters(
     roles = WeightRoles(
         (*(x for x in params if x in earlier), *change.weights),
         (*(x for x in params if x not in earlier), *buffers),
-        {**program.roles.reasons, **{x: "frozen by with_lora" for x in params if x not in earlier}},
+        {**program.roles.reasons, **{x: FROZEN for x in params if x not in earlier}},
     )
     types = {name: x for adapter in adapters for name, x in adapter.types.items()}
     return program.changed(change, program.options, roles, types), dict(

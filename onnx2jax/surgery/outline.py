@@ -55,7 +55,9 @@ def outline_of(program: Program, modules: Mapping[OnnxNode, ModulePath]) -> Outl
     """Finds the blocks from the graph's structure. `modules` gives them names, and joins parts of one module."""
     symbolic, names = program.expand_symbolic(), _Names(modules)
     graph = program.loaded_graph(symbolic)
-    outer = {x.name: node for node in program.graph.nodes for body in node.subgraphs for x in body.all_nodes()}
+    outer = {
+        x.name: node for node in program.graph.nodes for body in node.subgraphs for x in body.all_nodes()
+    }
     outer |= {node.name: node for node in program.graph.nodes}
     steps = [node for node in graph.nodes if node.varies and node.inputs]
     taken: set[OnnxNode] = set()  # a node of the file that a cut goes through counts for the first part
@@ -74,13 +76,17 @@ def outline_of(program: Program, modules: Mapping[OnnxNode, ModulePath]) -> Outl
             taken.update(own := [x for x in in_file(nodes) if x not in taken])
             layers.append(Layer(names.of(own), own))
         last = set(stack.layers[-1])
-        ends = [x for x in stack.layers[-1] if not all(last.issuperset(graph.users.get(y, ())) for y in x.outputs)]
+        ends = [
+            x for x in stack.layers[-1] if not all(last.issuperset(graph.users.get(y, ())) for y in x.outputs)
+        ]
         specs = [symbolic.spec(Declared(y)) for x in in_file(ends) for y in x.outputs if y]
         return _block(stack, layers, max(specs[::-1], key=_importance)) if specs and layers[0].nodes else None
 
     found = in_blocks(graph, Finder(graph, steps, _token, least=_LEAST_REPEATED).stacks())
     groups = [list(group) for _, group in groupby(found, module)]
-    stacks = (Stack([[node for x in group for node in x.nodes]]) if group[1:] else group[0] for group in groups)
+    stacks = (
+        Stack([[node for x in group for node in x.nodes]]) if group[1:] else group[0] for group in groups
+    )
     blocks = list(filter(None, map(block, stacks)))
     return Outline(blocks, _edges(program, blocks))
 
@@ -98,21 +104,27 @@ class _Names:
         self._totals = self._counts(modules)
 
     def _counts(self, nodes: Iterable[OnnxNode]) -> Counter[ModulePath]:
-        return Counter(path[:depth] for path in map(self._paths.__getitem__, nodes) for depth in range(1, len(path) + 1))
+        return Counter(
+            path[:depth] for path in map(self._paths.__getitem__, nodes) for depth in range(1, len(path) + 1)
+        )
 
     def module(self, nodes: Sequence[OnnxNode]) -> ModulePath:
         """The innermost module that has most of the nodes."""
         named = sum(bool(self._paths[x]) for x in nodes)
-        held = (path for path, count in self._counts(nodes).items() if count > max(0.8 * named, len(nodes) / 3))
+        held = (
+            path for path, count in self._counts(nodes).items() if count > max(0.8 * named, len(nodes) / 3)
+        )
         return max(held, key=len, default=())
 
     def of(self, nodes: Sequence[OnnxNode]) -> str:
         """That module, or those in it if the nodes are a small part of it, or else the commonest operators."""
         path, counts = self.module(nodes), self._counts(nodes)
         parts = [x[-1] for x in counts if x[:-1] == path]
-        if parts and (not path or 2 * counts[path] < self._totals[path]):
+        if parts and (not path or (not path[-1].isdecimal() and 2 * counts[path] < self._totals[path])):
             return ".".join((*path, ", ".join(parts[:_LISTED]) + ", …" * bool(parts[_LISTED:])))
-        return ".".join(path) or ", ".join(x for x, _ in Counter(x.op_type for x in nodes).most_common(_LISTED))
+        return ".".join(path) or ", ".join(
+            x for x, _ in Counter(x.op_type for x in nodes).most_common(_LISTED)
+        )
 
 
 def _block(stack: Stack, layers: list[Layer], output: TensorSpec) -> Block:

@@ -10,7 +10,7 @@ from onnx2jax.reader import OnnxGraph, OnnxNode
 from onnx2jax.runtime.program import Program
 
 # These hand on their first input, in another type or layout.
-_CARRIERS = {
+CARRIERS = {
     "Cast", "CastLike", "DequantizeLinear", "Identity", "QuantizeLinear", "Reshape", "Squeeze", "Transpose",
     "Unsqueeze", "com.microsoft.DequantizeLinear", "com.microsoft.QuantizeLinear",
 }  # fmt: skip
@@ -29,6 +29,7 @@ class Product:
     weight: str
     result: str
     data: str
+    operand: str  # the tensor that the node reads, which carriers have made of the weight
     type: core.TensorType
     groups: int = 0  # of a convolution, and 0 for a matrix
     on_left: bool = False
@@ -50,7 +51,7 @@ class _Finder:
         self._weights = {x: w for x, w in program.model.weights.items() if x not in program.options.constants}
         self._custom = program.options.custom_ops
         self._makers = {y: node for node in self.nodes for y in node.outputs}
-        self._values = _fixed_values(program, self.nodes)
+        self._values = fixed_values(program, self.nodes)
 
     def products(self, node: OnnxNode) -> Iterator[Product]:
         if (node.domain, node.op_type) in self._custom or len(node.inputs) < 2:
@@ -75,6 +76,7 @@ class _Finder:
                     weight,
                     node.outputs[0],
                     node.inputs[1 - side],
+                    node.inputs[side],
                     core.TensorType(x.dtype, x.shape[-2:][::-1] if is_reversed else x.shape[-2:]),
                     on_left=side == 0,
                     transposes_data=flips[1 - side],
@@ -86,7 +88,7 @@ class _Finder:
     def _kernel(self, node: OnnxNode) -> Iterator[Product]:
         (weight, _), x = self._source(node.inputs[1]), self._values.get(node.inputs[1])
         if weight and x is not None and isinstance(groups := node.attributes.get("group", 1), int):
-            yield Product(weight, node.outputs[0], node.inputs[0], x.type, groups)
+            yield Product(weight, node.outputs[0], node.inputs[0], node.inputs[1], x.type, groups)
 
     def _packed(self, node: OnnxNode) -> Iterator[Product]:
         (weight, _), codes, scales = self._source(node.inputs[1]), *map(self._values.get, node.inputs[1:3])
@@ -94,7 +96,13 @@ class _Finder:
             sizes = tuple(n for name in "KN" if isinstance(n := node.attributes.get(name), int))
             shape = (sizes if node.attributes.get("transB", 1) else sizes[::-1]) or codes.shape
             if len(shape) == 2:
-                yield Product(weight, node.outputs[0], node.inputs[0], core.TensorType(scales.dtype, shape))
+                yield Product(
+                    weight,
+                    node.outputs[0],
+                    node.inputs[0],
+                    node.inputs[1],
+                    core.TensorType(scales.dtype, shape),
+                )
 
     def _rescaled(self, node: OnnxNode) -> Iterator[Product]:
         """Yields the product of a chain of DynamicQuantizeLinear, MatMulInteger, Cast and the Mul `node`."""
@@ -107,7 +115,14 @@ class _Finder:
         (weight, is_flipped), x = self._source(product.inputs[1]), self._values.get(product.inputs[1])
         if weight and x is not None and x.rank == 2:
             type_ = core.TensorType(dtypes.FLOAT32, x.shape)
-            yield Product(weight, node.outputs[0], quantize.inputs[0], type_, transposes_weight=is_flipped)
+            yield Product(
+                weight,
+                node.outputs[0],
+                quantize.inputs[0],
+                product.inputs[1],
+                type_,
+                transposes_weight=is_flipped,
+            )
 
     def _maker(self, tensor: str, *operators: str) -> OnnxNode | None:
         node = self._makers.get(tensor)
@@ -116,7 +131,7 @@ class _Finder:
     def _source(self, tensor: str) -> tuple[str | None, bool]:
         """The weight that a tensor is made of, and whether it is that weight's transpose."""
         is_flipped = False
-        while (node := self._makers.get(tensor)) and node.operator in _CARRIERS:
+        while (node := self._makers.get(tensor)) and node.operator in CARRIERS:
             is_flipped ^= node.operator == "Transpose" and node.attributes.get("perm", (1, 0)) == (1, 0)
             tensor = node.inputs[0]
         return self._weights.get(tensor), is_flipped
@@ -127,7 +142,7 @@ def _is_float_matrix(x: core.Value) -> bool:
     return x.rank >= 2 and core.product(x.shape[:-2]) == 1 and x.dtype in dtypes.STANDARD_FLOATS
 
 
-def _fixed_values(program: Program, nodes: list[OnnxNode]) -> dict[str, core.Value]:
+def fixed_values(program: Program, nodes: list[OnnxNode]) -> dict[str, core.Value]:
     """The graph's values of static shape, and those that subgraphs make of weights alone, by name.
 
     Only their types are needed.
@@ -136,7 +151,7 @@ def _fixed_values(program: Program, nodes: list[OnnxNode]) -> dict[str, core.Val
     known, chain = set(items), []
     for node in nodes:
         is_new = known.isdisjoint(node.outputs)
-        if is_new and node.operator in {*_CARRIERS, "Constant"} and known.issuperset(node.needs):
+        if is_new and node.operator in {*CARRIERS, "Constant"} and known.issuperset(node.needs):
             known.update(node.outputs)
             chain.append(node)
     expansion = SymbolicExpansion(program.operators)

@@ -68,9 +68,7 @@ class Summary:
         firsts: dict[object, Block] = {}
         for x in (x for x in self._blocks if x.size and forms[x.form] > 1):
             like = None if (first := firsts.setdefault(x.form, x)) is x else first.name
-            found.append(
-                Layers(x.name, len(x.layers), x.output, x.size, like)
-            )
+            found.append(Layers(x.name, len(x.layers), x.output, x.size, like))
         return found
 
     @property

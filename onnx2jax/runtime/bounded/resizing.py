@@ -26,9 +26,9 @@ def refitted(x: Tensor, shape: _Shape, *, through_host: bool = False) -> Tensor:
         return x
     is_split = isinstance(x, jax.Array) and not (x.is_fully_replicated and x.is_fully_addressable)
     if is_split or (not through_host and is_on_accelerator(x)):
-        resize = _RESIZERS.compiled((x.shape, shape), lambda: jax.jit(partial(_resize, shape)), lambda: 16)
-        resized: jax.Array = resize(x)
-        return resized
+        resize = _RESIZERS.compiled((x.shape, shape), lambda: jax.jit(partial(resized, shape)), lambda: 16)
+        on_device: jax.Array = resize(x)
+        return on_device
     corner = tuple(slice(min(pair)) for pair in zip(x.shape, shape, strict=True))
     result = _aligned(shape, x.dtype, zeroed=any(map(lt, x.shape, shape)))
     result[corner] = np.asarray(x)[corner]
@@ -45,7 +45,8 @@ def cropped(x: Tensor, shape: _Shape, *, through_host: bool = False) -> jax.Arra
     return result
 
 
-def _resize(shape: _Shape, x: jax.Array) -> jax.Array:
+def resized(shape: _Shape, x: jax.Array) -> jax.Array:
+    """Crops or extends an array in JAX, and so also under a trace."""
     amounts = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
     return jax.lax.pad(x, jax.numpy.zeros_like(x, shape=()), amounts)
 
