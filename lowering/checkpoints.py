@@ -37,7 +37,7 @@ def _checkpoint(op: core.Checkpoint, context: Context, *operands: jax.Array) -> 
 
 @lower.register
 def _half_residuals(op: core.HalfResiduals, context: Context, *operands: jax.Array) -> Lowered:
-    body = partial(evaluate, op.body, context)
+    body: Callable[[Arrays], Arrays] = partial(evaluate, op.body, context)
     function = jax.custom_jvp(body)
     function.defjvp(partial(_jvp_from_halves, body), symbolic_zeros=True)
     return function(list(operands))

@@ -180,7 +180,7 @@ class Model:
         return self._derived(program, adapters)
 
     def merged(self) -> "Model":
-        """A new model with the adapters of `with_lora` folded into their weights, and the graph from before it.
+        """A new model with the adapters of `with_lora` folded into their weights, and so the base graph.
 
         It refuses a weight that is quantized, or that something other than its products reads.
         """

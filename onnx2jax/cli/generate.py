@@ -31,7 +31,6 @@ from onnx2jax.generation.sampling import checked_sampler
 from onnx2jax.model import Model
 
 _ENCODED = "encoder_hidden_states"
-_ADVICE = f"Pass the encoder's output with -i {_ENCODED}=FILE"
 _MAX_TOKENS, _TOP_K = 128, 50  # where nothing sets them. The second is for settings that ask to sample
 
 
@@ -197,20 +196,21 @@ class _Speaker:
     def _read_encoder(self) -> Model | None:
         if _ENCODED not in self._names or any(x.startswith(f"{_ENCODED}=") for x in self._args.input):
             return None
-        path = files.encoder_path(self._args.model)
-        return path and arguments.load_model(argparse.Namespace(**vars(self._args) | {"model": path}))
+        if (path := files.encoder_path(self._args.model)) is None:
+            return None
+        return arguments.load_model(argparse.Namespace(**vars(self._args) | {"model": path}))
 
     def _encoded(self, prompt: list[int]) -> Mapping[str, object]:
         """The decoder's other inputs, once the encoder has read the prompt or the inputs that were given."""
         if self._encoder is None:
-            raise InputError(f"the model needs an encoder, but there is none beside it. {_ADVICE}")
+            raise InputError(f"there is no encoder beside the model. Pass its output with -i {_ENCODED}=FILE")
         ids = np.array([prompt], np.int64)
         known = (
             {"input_ids": ids, "attention_mask": np.ones_like(ids)} if self._encodes_text else {}
         ) | self._given
         if lacking := [x.name for x in self._encoder.inputs if x.name not in known]:
             raise InputError(
-                f'the encoder takes "{lacking[0]}", which is not text. Pass it with -i {lacking[0]}=FILE. {_ADVICE} otherwise'
+                f'the encoder takes "{lacking[0]}", which is not text. Pass it with -i {lacking[0]}=FILE'
             )
         with console.progress("encoding"):
             states, *_ = self._encoder.run({x.name: known[x.name] for x in self._encoder.inputs}).values()

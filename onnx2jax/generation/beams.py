@@ -53,7 +53,7 @@ class _Sequences(NamedTuple):
 
 
 def _picked(x: jax.Array, places: jax.Array) -> jax.Array:
-    return jax.vmap(lambda row, own: row[own])(x, places)
+    return x[jnp.arange(len(x))[:, None], places]
 
 
 class _Search(NamedTuple):
@@ -85,7 +85,7 @@ def _advanced(
     running, kept = _Sequences(jnp.where(ends, -np.inf, scores), tokens).best(count)
 
     def penalised(scores: jax.Array, length: Tensor) -> jax.Array:
-        return scores / length.astype(np.float32) ** jnp.float32(beams.length_penalty)
+        return scores / jnp.power(length.astype(np.float32), beams.length_penalty.astype(np.float32))
 
     ended = jnp.where(ends & now.is_open[:, None], penalised(scores, made), -np.inf)
     fresh = _Sequences(ended[:, :count], tokens[:, :count])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from onnx2jax.core import DynamicShapeError, InputError, TensorType, dtypes
+from onnx2jax.core import DynamicShapeError, InputError, TensorType
 from onnx2jax.generation import arguments, loops, programs
 from onnx2jax.generation.beams import EarlyStopping, checked_beams, search
 from onnx2jax.generation.cache import HISTORY, DecoderCache, updated
@@ -280,7 +280,7 @@ class Decoder:
         for piece in [tokens] if graphs.takes_prompts else tokens[: int(count), None]:
             prompt, _ = graphs.reader(Reading(is_first=True, all_logits=False), len(piece))
             assert prompt is not None
-            tensors, sizes = prompt.inputs(keys, piece, row._replace(lengths=np.minimum(count, len(piece))))
+            tensors, sizes = prompt.inputs(keys, piece, row._replace(lengths=jnp.minimum(count, len(piece))))
             inputs = [*tensors, np.array(sizes, np.int32)]
             run_checked(
                 store, options, prompt.bounded.executable(store, options), self.model._weights, inputs

@@ -79,6 +79,7 @@ class DecoderGraphs:
         if reading.is_first and not reading.all_logits:
             return self._first[1]
         if reading not in self._calls:
+            call: Call | None
             if reading.is_first:
                 types, count = self._first[0], self._count
                 with _explained():

@@ -37,9 +37,8 @@ def processed(process: Process | None, logits: jax.Array, cache: DecoderCache) -
         return logits
     result = jnp.asarray(process(logits, cache.others[HISTORY], cache.lengths))
     if result.shape != logits.shape or not jnp.issubdtype(result.dtype, jnp.floating):
-        raise InputError(
-            f"process must return floats of shape {list(logits.shape)}, not {result.dtype}{list(result.shape)}"
-        )
+        given = f"{result.dtype}{list(result.shape)}"
+        raise InputError(f"process must return floats of shape {list(logits.shape)}, not {given}")
     return jax.vmap(marked)(lax.stop_gradient(result), ~jnp.isnan(logits).any(-1))
 
 

@@ -60,7 +60,7 @@ def _alike(x: Declared, y: Declared) -> bool:
 
 
 def _can_follow(x: Declared, y: Declared) -> bool:
-    """Whether `y` can be the next value of `x`: their fixed sizes agree, and no named size changes its axis."""
+    """Whether `y` can be the next value of `x`: fixed sizes agree, and no named size changes its axis."""
     if x.shape is None or y.shape is None or not _alike(x, y):
         return _alike(x, y)
     return not any(

@@ -60,8 +60,9 @@ class Preparation:
         with jax.enable_x64(any(self.context.is_wide(y) for node in nodes for y in node.outputs)):
             for key, recipe in recipes.items():
                 if repeats[recipe.digest] >= _MANY_LAYERS:
-                    run = jax.jit(partial(evaluate, recipe, self.context))
-                    run = self._recipes.setdefault(recipe.digest, run)
+                    run = self._recipes.setdefault(
+                        recipe.digest, jax.jit(partial(evaluate, recipe, self.context))
+                    )
                     (found[key],) = run([weights[name] for name in self.weights[key]])
             if rest := tuple(key for key in wanted if key not in found):
                 used = {name: weights[name] for key in rest for name in self.weights[key]}

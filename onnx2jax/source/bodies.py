@@ -105,7 +105,11 @@ def _while(op: core.While, s: Speller, y: Value, *operands: Value) -> Terms:
 def _scan(op: core.Scan, s: Speller, y: Value, *operands: Value) -> Terms:
     carries, count = op.carries, op.carries + op.scanned
     own, (steps, results, outer) = _loop_body(s, op.body, count, operands)
-    signature = [*outer, ("state", own[:carries]), ("slices", own[carries:])]
+    signature: list[Value | tuple[str, Sequence[Value]]] = [
+        *outer,
+        ("state", own[:carries]),
+        ("slices", own[carries:]),
+    ]
     name, _ = s.script.functions.define(
         "step", signature, steps, [("", results[:carries]), ("", results[carries:])]
     )

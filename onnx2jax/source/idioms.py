@@ -15,8 +15,9 @@ from onnx2jax.core import (
     Value,
     dtypes,
 )
+from onnx2jax.source.contractions import convolution, reduction
 from onnx2jax.source.speller import Idiom, Speller, only_ones
-from onnx2jax.source.spellings import axes_text, broadcasting, call, convolution, reduction
+from onnx2jax.source.spellings import axes_text, broadcasting, call
 from onnx2jax.source.terms import infix, is_literal, term
 
 _HEADS_FIRST = (0, 2, 1, 3)

@@ -52,7 +52,7 @@ class _Size:
         if sign == "+" and isinstance(b.op, core.Constant) and b.op.value < 0:
             sign, b = "-", -b
         if sign == "+" and _is_negation(a) != _is_negation(b):
-            sign, a, b = ("-", a, *b.inputs) if _is_negation(b) else ("-", b, *a.inputs)
+            sign, a, b = ("-", a, b.inputs[0]) if _is_negation(b) else ("-", b, a.inputs[0])
         if sign == "*" and isinstance(b.op, core.Constant) and b.op.value == -1:
             y = term(_NEGATION, a, level=Level.UNARY, is_number=True)
         elif sign in ("min", "max"):

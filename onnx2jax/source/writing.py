@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from zipfile import ZipFile
 
 import jax
 import numpy as np
@@ -25,7 +26,10 @@ def save_source(
     module = module_of(program, sizes or {})
     arrays = {name: _array(x, weights, module.is_wide) for name, x in _entries(module.params)}
     with replacing_together([path.with_suffix(".npz"), path]) as (data, code):
-        np.savez(data, **arrays)  # type: ignore[arg-type]
+        with ZipFile(data, "w") as archive:  # np.savez would take some names for its own keywords
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array, allow_pickle=False)
         code.write(module.text.encode())
 
 

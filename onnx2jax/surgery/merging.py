@@ -38,9 +38,9 @@ def merged(program: Program, arrays: Mapping[str, Tensor]) -> tuple[Program, dic
         order, wide = routes.order(name, adapter.products[0]), dtypes.at_least_float32(weight.dtype)
         stored, down, up = (xp.asarray(x, wide) for x in parts)
         total = (stored + scale * _change(xp, adapter, down, up).reshape(-1)[order]).astype(weight.dtype)
-        is_placed = xp is np and isinstance(weight, jax.Array) and weight.committed
+        place = weight.sharding if xp is np and isinstance(weight, jax.Array) and weight.committed else None
         with jax.enable_x64(True):  # which keeps the type
-            new[name] = whole(jax.device_put(total, weight.sharding if is_placed else None))
+            new[name] = whole(jax.device_put(total, place))
     return base, new
 
 
@@ -97,7 +97,7 @@ class _Routes:
         self._outputs = {y.name for graph in graphs for y in graph.outputs}
 
     def order(self, weight: str, first: Product) -> dtypes.Array:
-        """For each element of a weight, its place in the kernel or the matrix of the adapter's first product."""
+        """For each element of a weight, its place in the kernel or the matrix of the `first` product."""
         self._check(weight)
         order, *others = (self._order(x, first) for x in self._products[weight])
         if not all(np.array_equal(order, x) for x in others):

@@ -44,7 +44,9 @@ class Outline(NamedTuple):
 def _kind(node: Node) -> Hashable:
     """A node's op, without its sizes."""
     op = node.op.meaning if isinstance(node.op, core.Composite) else node.op
-    return type(op), *(getattr(op, name, None) for name in ("name", "perm", "axis", "strides", "dilations"))
+    return type(op).__name__, *(
+        getattr(op, name, None) for name in ("name", "perm", "axis", "strides", "dilations")
+    )
 
 
 def _token(node: Node) -> Hashable:
@@ -52,7 +54,7 @@ def _token(node: Node) -> Hashable:
 
 
 def outline_of(program: Program, modules: Mapping[OnnxNode, ModulePath]) -> Outline:
-    """Finds the blocks from the graph's structure. `modules` gives them names, and joins parts of one module."""
+    """Finds the blocks from the graph's structure. `modules` names them, and joins a module's parts."""
     symbolic, names = program.expand_symbolic(), _Names(modules)
     graph = program.loaded_graph(symbolic)
     outer = {
@@ -117,7 +119,7 @@ class _Names:
         return max(held, key=len, default=())
 
     def of(self, nodes: Sequence[OnnxNode]) -> str:
-        """That module, or those in it if the nodes are a small part of it, or else the commonest operators."""
+        """That module, or its children if the nodes are a small part of it, or the commonest operators."""
         path, counts = self.module(nodes), self._counts(nodes)
         parts = [x[-1] for x in counts if x[:-1] == path]
         if parts and (not path or (not path[-1].isdecimal() and 2 * counts[path] < self._totals[path])):

@@ -101,7 +101,7 @@ def _contender(graph: Graph, x: dtypes.Array, weight: dtypes.Array) -> Call:
     device = jax.local_devices(backend="cpu")[0]
     with jax.core.eval_context(), jax.default_device(device):
         variant = Variant(graph, CPU, Context())
-        ready = Weights({"weight": jax.device_put(weight)}, {}).prepared(variant.preparation).values()
+        ready = Weights({"weight": jax.device_put(weight)}, {}, {}).prepared(variant.preparation).values()
         count = min(_CACHE_BYTES // weight.nbytes + 1, _MAX_COPIES)
         copies = itertools.cycle([[jax.device_put(np.array(w)) for w in ready] for _ in range(count)])
         data = jax.device_put(x, device)

@@ -85,8 +85,8 @@ def profile(model: Model, inputs: Mapping[str, object], *, grad: bool) -> Profil
     for stage in stages:
         stage.call()
         own, total = node_seconds(stage.call, stage.compiled.as_text() or "", nodes)
-        times.update({name: x * stage.count for name, x in own.items()})
-        profiled += total * stage.count
+        times.update({name: x * stage.runs for name, x in own.items()})
+        profiled += total * stage.runs
     # The profiler slows a call down. Only a call of several stages has work beyond them.
     scale = seconds / profiled if stages and (profiled > seconds or not stages[1:]) else 1
     flops = sum((flops_by_node(x, times, grad=grad) for x in graphs), Counter[str]())

@@ -19,7 +19,7 @@ from onnx2jax.tuning.timing import Call, awaited
 class Stage(NamedTuple):
     compiled: jax.stages.Compiled
     call: Call
-    count: int  # how often the model's call runs it
+    runs: int  # how often the model's call runs it
 
 
 def _stage(function: jax.stages.Wrapped, arguments: Sequence[object], count: int = 1) -> Stage:

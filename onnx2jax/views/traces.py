@@ -82,7 +82,7 @@ def _owners(hlo: str, scopes: Mapping[str, str]) -> dict[str, str]:
         has_product, inner = mains.get("".join(re.findall(r"calls=%?([\w.-]+)", rest)), (False, ""))
         own = _node("".join(re.findall(r'op_name="((?:[^"\\]|\\.)*)"', rest)), scopes)
         operands = (owners.get(x) for x in re.findall(r"%([\w.-]+)", rest))
-        owners[name] = (has_product and inner) or own or inner or next(filter(None, operands), "")
+        owners[name] = (inner if has_product else "") or own or inner or next(filter(None, operands), "")
         if owners[name] and not mains.get(computation, (False,))[0]:
             mains[computation] = kind in ("dot", "convolution"), owners[name]
         containers |= {name} if kind in _CONTAINERS else set()

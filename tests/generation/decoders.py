@@ -10,7 +10,7 @@ VOCABULARY, WIDTH, POSITIONS = 11, 4, 24
 PROMPTS = [[9, 4, 7, 3, 5], [1, 4, 6], [8]]
 
 
-def _model(inputs, outputs, body, **constants):
+def model_of(inputs, outputs, body, **constants):
     header = '<ir_version: 10, opset_import: ["" : 24, "com.microsoft" : 1]>'
     model = onnx.parser.parse_model(f"{header} g ({inputs}) => ({outputs}) {{ {body} }}")
     constants |= {"table": normal(VOCABULARY, WIDTH), "places": normal(POSITIONS, WIDTH)}
@@ -40,7 +40,7 @@ _COUNT_ON = """
 
 def plain(key="past_0_key", value="past_0_value", positions="position_ids"):
     """As PyTorch exports one: a mask, positions, and outputs whose names tell nothing, in another order."""
-    return _model(
+    return model_of(
         f"{IDS}, int64[b,t] attention_mask, int64[b,n] {positions}, {PAST} {key}, {PAST} {value}",
         f"{LOGITS}, float[b,t,{WIDTH}] values, float[b,t,{WIDTH}] keys",
         f"""
@@ -55,7 +55,7 @@ def plain(key="past_0_key", value="past_0_value", positions="position_ids"):
 
 def embedded():
     """It takes embeddings, and keeps only the last three keys and values."""
-    return _model(
+    return model_of(
         f"float[b,n,{WIDTH}] inputs_embeds, {PAST} past_key, {PAST} past_value",
         f"{LOGITS}, {PAST} present_key, {PAST} present_value",
         f"""
@@ -75,13 +75,13 @@ def without_cache():
         new_ = Shape<start=1, end=2>(x) new = Squeeze(new_) at = Range(zero, new, one) {_ATTEND}
         logits = MatMul(h, head)
     """
-    return _model(IDS, LOGITS, body)
+    return model_of(IDS, LOGITS, body)
 
 
 def grouped(window=""):
     """As ONNX Runtime GenAI exports one. The head size has only a name."""
     past = "float[b,1,past,kv_cache_dim]"
-    return _model(
+    return model_of(
         f"{IDS}, int64[b,t] attention_mask, {past} past_key_values_0_key, {past} past_key_values_0_value",
         f"{LOGITS}, float[b,1,t,kv_cache_dim] present_0_key, float[b,1,t,kv_cache_dim] present_0_value",
         f"""
@@ -116,7 +116,7 @@ def merged():
         """
         return f"{suffix} () => (scored, keys, values, cross_key) {{ {body} }}"
 
-    return _model(
+    return model_of(
         f"{IDS}, float[b,frames,{WIDTH}] encoder_hidden_states, {PAST} past_decoder_key, "
         f"{PAST} past_decoder_value, float[b,frames,{WIDTH}] past_encoder_key, bool[1] use_cache_branch",
         f"{LOGITS}, {PAST} present_decoder_key, {PAST} present_decoder_value, {PAST} present_encoder_key",
@@ -128,7 +128,7 @@ def merged():
 
 def recurrent(state="state", following="new_state"):
     """One token at a time, with a state that does not grow."""
-    return _model(
+    return model_of(
         f"int64[1,1] x, float[1,1,{WIDTH}] {state}",
         f"float[1,1,{VOCABULARY}] y, float[1,1,{WIDTH}] {following}",
         f"e = Gather(table, x) r = MatMul({state}, wk) s = Add(e, r) "
@@ -139,7 +139,7 @@ def recurrent(state="state", following="new_state"):
 def fixed_cache(length):
     """Each step writes into a cache that the file fixes at this length."""
     cache = f"float[1,{length},{WIDTH}]"
-    return _model(
+    return model_of(
         f"int64[1,n] input_ids, int64[n] cache_position, {cache} k_cache, {cache} v_cache",
         f"{LOGITS}, {cache} k_cache_out, {cache} v_cache_out",
         f"""

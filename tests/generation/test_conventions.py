@@ -43,7 +43,7 @@ def test_embeddings_and_a_cache_that_stops_at_a_window():
     ]
     decoder = Decoder(onnx2jax.load(model), 12)
     assert_follows(decoder, want, embed=table.__getitem__)
-    with pytest.raises(InputError, match="Call step in a loop"):
+    with pytest.raises(InputError, match="Pass embed="):
         decoder.generate(table[None, :2], 3)
 
 

@@ -108,7 +108,7 @@ def test_a_cache_from_another_decoder(decoder):
     _, cache = decoder.prefill(IDS, LENGTHS)
     with pytest.raises(InputError, match="another max_length"):
         Decoder(decoder.model, 13).step([1, 2, 3], cache)
-    with pytest.raises(InputError, match="there are 2 tokens"):
+    with pytest.raises(InputError, match="there are 2 rows"):
         decoder.step([1, 2], cache)
 
 

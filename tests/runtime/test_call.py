@@ -47,3 +47,11 @@ def test_debug_nans_names_the_node(run):
     model(X)
     with jax.debug_nans(True), pytest.raises(FloatingPointError, match="/block/radical"):
         run(model)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_debug_nans_names_the_node_of_a_backward_pass(wrap):
+    x = np.zeros(3, np.float32)
+    model = onnx2jax.load(build('["/block/radical"] r = Sqrt(x) y = Mul(r, r)', {"x": x}))
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="/block/radical"):
+        wrap(jax.grad(lambda x: model(x).sum()))(x)

@@ -1,12 +1,17 @@
-"""JAX's persistent cache is keyed by the lowered program, so another process must lower the same one."""
+"""With JAX's cache directory set, a second process finds all that it needs there."""
 
+import gc
 import os
 import subprocess
 import sys
 
+import jax
 import onnx
+import pytest
 
-from tests.models import build, normal
+import onnx2jax
+from onnx2jax.lowering import disk
+from tests.models import assert_close, build, normal
 
 _RUN = """
 import sys, numpy, onnx2jax
@@ -36,8 +41,37 @@ def test_a_second_process_compiles_nothing_new(tmp_path):
             "PYTHONHASHSEED": hash_seed,
         }
         subprocess.run([sys.executable, "-c", _RUN, path], env=environment, check=True)
-        return {entry.name for entry in cache.iterdir()}
+        return {
+            x.name: x.stat().st_mtime_ns for x in cache.rglob("*") if x.is_file() and "atime" not in x.name
+        }
 
     first = entries("1")
     assert any("onnx_model" in name for name in first)
     assert entries("2") == first
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(disk, "folder", lambda: tmp_path)
+    return tmp_path
+
+
+def test_damaged_entries_and_other_weights(folder):
+    def check():
+        gc.collect()  # which forgets the last model's programs
+        x, w = normal(4, 64), normal(64, 64)
+        assert_close(onnx2jax.load(build("y = MatMul(x, w)", {"x": x}, {"w": w}))(x), x @ w, 1e-3)
+
+    check()
+    entries = sorted(folder.iterdir())
+    check()
+    assert entries and sorted(folder.iterdir()) == entries
+    contents = [x.read_bytes() for x in entries]
+    for damaged in ([x[: len(x) // 2] for x in contents], contents[1:] + contents[:1]):
+        for path, content in zip(entries, damaged, strict=True):
+            path.write_bytes(content)
+        check()
+
+
+def test_there_is_no_folder_unless_jax_has_one():
+    assert (disk.folder() is None) == (not jax.config.jax_compilation_cache_dir)

@@ -75,7 +75,7 @@ class Tokenizer:
             raise InputError(f"cannot read the tokenizer {path}: {error}") from None
 
     def encode(self, text: str, *, is_whole: bool) -> list[int]:
-        """The ids of a text. A whole text also gets the tokens that the tokenizer opens and closes one with."""
+        """The ids of a text. A whole text also gets the tokenizer's opening and closing tokens."""
         try:
             return list(self._tokenizer.encode(text, add_special_tokens=is_whole).ids)
         except Exception as error:  # such as for a byte that the terminal's encoding lacks

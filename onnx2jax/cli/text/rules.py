@@ -13,7 +13,7 @@ _ANY = -1  # in a pattern of tokens
 
 
 class Rules:
-    """Applies the settings in the order that transformers does, where a later rule overrides an earlier one."""
+    """Applies the settings in the order of transformers, so a later rule overrides an earlier one."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings

@@ -3,9 +3,9 @@
 import math
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, get_args
 
 from onnx2jax.cli.text.files import home_of, read_object, section
 from onnx2jax.core import InputError
@@ -22,10 +22,10 @@ _NEUTRAL = {
 }  # fmt: skip
 # The beginnings of the names of those that change no token.
 _HARMLESS = (
-    "_", "transformers_version", "pad_token_id", "use_cache", "cache_", "past_present_share_buffer", "output_",
+    "_", "transformers_version", "pad_token_id", "use_cache", "cache_", "past_present_share_buffer",
     "return_dict", "alignment_heads", "max_initial_timestamp_index", "prev_sot_token_id", "trust_remote_code",
     "attn_implementation", "compile_", "disable_compile", "chunk_size", "assistant_", "num_assistant_",
-    "target_lookbehind", "low_memory",
+    "target_lookbehind", "low_memory", "output_",
 )  # fmt: skip
 _UNSET_MAX_LENGTH = 20  # what transformers writes where the publisher chose none
 
@@ -61,55 +61,64 @@ def _ids(x: object) -> Ids:
     return tuple(map(_whole, x if isinstance(x, list) else [x]))
 
 
+def _words(x: list[object]) -> tuple[Ids, ...]:
+    return tuple(filter(None, map(_ids, x)))
+
+
+def _forced(x: list[tuple[object, object]]) -> tuple[tuple[int, int], ...]:
+    return tuple((_whole(place), _whole(token)) for place, token in x if token is not None)
+
+
+def _name(x: str) -> str:
+    return x.strip("<|>").lower()
+
+
 def _names(x: dict[str, object]) -> dict[str, int]:
-    return {name.strip("<|>"): _whole(token) for name, token in x.items()}
+    return {_name(name): _whole(token) for name, token in x.items()}
 
 
-def _setting(default: object, read: Callable[[Any], object]) -> Any:
-    return field(default=default, metadata={"read": read})
+_flag = _one_of(True, False)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """The settings that we follow."""
+    """The settings that we follow, each with the function that reads it from JSON."""
 
-    bos_token_id: Ids = _setting((), _ids)
-    eos_token_id: Ids = _setting((), _ids)
-    decoder_start_token_id: Ids = _setting((), _ids)
-    max_length: int = _setting(0, _whole)
-    max_new_tokens: int | None = _setting(None, _whole)
-    min_length: int = _setting(0, _whole)
-    min_new_tokens: int | None = _setting(None, _whole)
+    bos_token_id: Annotated[Ids, _ids] = ()
+    eos_token_id: Annotated[Ids, _ids] = ()
+    decoder_start_token_id: Annotated[Ids, _ids] = ()
+    max_length: Annotated[int, _whole] = 0
+    max_new_tokens: Annotated[int | None, _whole] = None
+    min_length: Annotated[int, _whole] = 0
+    min_new_tokens: Annotated[int | None, _whole] = None
 
-    do_sample: bool = _setting(False, _one_of(True, False))
-    temperature: float = _setting(1.0, _number)
-    top_k: int | None = _setting(None, _whole)
-    top_p: float | None = _setting(None, _number)
-    num_beams: int = _setting(1, _whole)
-    length_penalty: float = _setting(1.0, _number)
-    early_stopping: EarlyStopping = _setting(False, _one_of(True, False, "never"))
+    do_sample: Annotated[bool, _flag] = False
+    temperature: Annotated[float, _number] = 1.0
+    top_k: Annotated[int | None, _whole] = None
+    top_p: Annotated[float | None, _number] = None
+    num_beams: Annotated[int, _whole] = 1
+    length_penalty: Annotated[float, _number] = 1.0
+    early_stopping: Annotated[EarlyStopping, _one_of(True, False, "never")] = False
 
-    repetition_penalty: float = _setting(1.0, _positive)
-    no_repeat_ngram_size: int = _setting(0, _whole)
-    bad_words_ids: tuple[Ids, ...] = _setting((), lambda x: tuple(filter(None, map(_ids, x))))
-    suppress_tokens: Ids = _setting((), _ids)
-    begin_suppress_tokens: Ids = _setting((), _ids)
-    forced_bos_token_id: Ids = _setting((), _ids)
-    forced_eos_token_id: Ids = _setting((), _ids)
-    forced_decoder_ids: tuple[tuple[int, int], ...] = _setting(
-        (), lambda x: tuple((_whole(place), _whole(token)) for place, token in x if token is not None)
-    )
+    repetition_penalty: Annotated[float, _positive] = 1.0
+    no_repeat_ngram_size: Annotated[int, _whole] = 0
+    bad_words_ids: Annotated[tuple[Ids, ...], _words] = ()
+    suppress_tokens: Annotated[Ids, _ids] = ()
+    begin_suppress_tokens: Annotated[Ids, _ids] = ()
+    forced_bos_token_id: Annotated[Ids, _ids] = ()
+    forced_eos_token_id: Annotated[Ids, _ids] = ()
+    forced_decoder_ids: Annotated[tuple[tuple[int, int], ...], _forced] = ()
 
     # A speech decoder's first tokens.
-    lang_to_id: dict[str, int] | None = _setting(None, _names)
-    task_to_id: dict[str, int] | None = _setting(None, _names)
-    language: str = _setting("", lambda x: x.strip("<|>").lower())
-    task: str = _setting("", lambda x: x.lower())
-    is_multilingual: bool = _setting(True, _one_of(True, False))
-    no_timestamps_token_id: Ids = _setting((), _ids)
+    lang_to_id: Annotated[dict[str, int] | None, _names] = None
+    task_to_id: Annotated[dict[str, int] | None, _names] = None
+    language: Annotated[str, _name] = ""
+    task: Annotated[str, _name] = ""
+    is_multilingual: Annotated[bool, _flag] = True
+    no_timestamps_token_id: Annotated[Ids, _ids] = ()
 
 
-_READERS = {x.name: x.metadata["read"] for x in fields(Settings)}
+_READERS = {name: get_args(hint)[1] for name, hint in Settings.__annotations__.items()}
 
 
 def read_settings(model: Path) -> Settings:

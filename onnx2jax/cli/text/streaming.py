@@ -53,8 +53,9 @@ class Stream:
         if settings.num_beams > 1:
             with console.progress("searching"):
                 found = self._holding(end, end).generate(
-                    np.array([prompt]), count, stop=settings.eos_token_id, process=rules, beams=settings.num_beams,
-                    length_penalty=settings.length_penalty, early_stopping=settings.early_stopping,
+                    np.array([prompt]), count, stop=settings.eos_token_id, process=rules,
+                    beams=settings.num_beams, length_penalty=settings.length_penalty,
+                    early_stopping=settings.early_stopping,
                     **self._others,  # type: ignore[arg-type]
                 )  # fmt: skip
             yield from found[0].tolist()
@@ -101,13 +102,18 @@ def speech_start(stream: Stream, settings: Settings, typed: list[int], room: int
     if not settings.is_multilingual or not (settings.lang_to_id and settings.task_to_id):
         marks = [*forced, *(x for x in settings.no_timestamps_token_id if x not in forced)]
         return [*start, *marks, *(x for x in typed if x not in marks)]
-    languages, tasks, given = list(settings.lang_to_id.values()), list(settings.task_to_id.values()), []
+    languages, tasks, given = (
+        list(settings.lang_to_id.values()),
+        list(settings.task_to_id.values()),
+        list[int](),
+    )
     while typed and typed[0] in (*languages, *tasks, *settings.no_timestamps_token_id):
         given, typed = [*given, typed[0]], typed[1:]
     for name, known in ((settings.language, settings.lang_to_id), (settings.task, settings.task_to_id)):
         if name and name not in known and not any(x in known.values() for x in given):
             raise InputError(
-                f'the settings ask for "{name}", which has no token. Give one as the prompt, such as "<|{min(known)}|>"'
+                f'the settings ask for "{name}", which has no token. '
+                f'Give one as the prompt, such as "<|{min(known)}|>"'
             )
         given += [known[name]] if name in known else []
     language = next((x for x in (*given, *forced) if x in languages), None)
