@@ -19,6 +19,15 @@ def stored_bytes(y: Value) -> int:
     return static_size(y) * y.dtype.itemsize if y.node.varies and not isinstance(y.op, core.Broadcast) else 0
 
 
+def _is_barrier(node: Node) -> bool:
+    """Whether it is a barrier, or a branch that stands in for one: it is always taken, and does nothing."""
+    if not isinstance(node.op, core.Cond) or len(node.inputs) != 2:
+        return isinstance(node.op, core.Barrier)
+    condition, taken = node.inputs[0], node.op.bodies[0]
+    is_true = isinstance(condition.op, core.Barrier) and condition.inputs[0].data
+    return bool(is_true) and taken.outputs == taken.inputs
+
+
 class Builder:
     """Takes each of the `steps` once, in an order that can run. Expressions of weights stay as they are."""
 
@@ -41,10 +50,10 @@ class Builder:
         """Notes the barriers apart, since one that the last layer lacks must not set that layer apart."""
 
         def rule(node: Node, operands: Sequence[Value]) -> Value | Sequence[Value]:
-            is_own = isinstance(node.op, core.Barrier) and body.users[node.inputs[0]] == [node]
-            if is_own and node.varies and isinstance(operands[0].op, core.Elementwise):
-                self._stored.add(operands[0])
-                return operands[0]
+            is_own = _is_barrier(node) and body.users[node.inputs[-1]] == [node]
+            if is_own and node.varies and isinstance(operands[-1].op, core.Elementwise):
+                self._stored.add(operands[-1])
+                return operands[-1]
             return node.outputs if operands == node.inputs else core.apply_many(node.op, *operands)
 
         return rule

@@ -99,7 +99,7 @@ def test_mixed_precision_keeps_16_bits():
 
 
 def test_very_many_small_layers_run_as_a_loop():
-    proto = stack("u@ = MatMul($h, w@) t@ = Tanh(u@) $y = Add($h, t@)", 200, {"w": (WIDTH, WIDTH)})
+    proto = stack("u@ = MatMul($h, w@) t@ = Tanh(u@) $y = Add($h, t@)", 350, {"w": (WIDTH, WIDTH)})
     for w in proto.graph.initializer[2:]:
         w.raw_data = f32(0.02 * normal(WIDTH, WIDTH)).tobytes()
     model = onnx2jax.load(proto)
