@@ -23,7 +23,7 @@ def _is_barrier(node: Node) -> bool:
     """Whether it is a barrier, or a branch that stands in for one: it is always taken, and does nothing."""
     if not isinstance(node.op, core.Cond) or len(node.inputs) != 2:
         return isinstance(node.op, core.Barrier)
-    condition, taken = node.inputs[0], node.op.bodies[0]
+    condition, taken = node.inputs[0], node.op.if_true
     is_true = isinstance(condition.op, core.Barrier) and condition.inputs[0].data
     return bool(is_true) and taken.outputs == taken.inputs
 

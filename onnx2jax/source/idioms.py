@@ -44,7 +44,8 @@ def _vector(s: Speller, x: Value) -> Value | None:
     steps = core.ancestors([x], [source]) if s.is_stored(source) else None
     if steps is None or not all(s.is_inner(y) for node in steps for y in (*node.inputs, *node.outputs)):
         return None
-    return source if source.shape == x.shape[-1:] == own.shape and source.dtype == dtypes.FLOAT32 else None
+    is_vector = x.rank and all(y.shape == (*[1] * (y.rank - 1), x.shape[-1]) for y in (source, own))
+    return core.flatten(source) if is_vector and source.dtype == dtypes.FLOAT32 else None
 
 
 def _with_vector(s: Speller, y: Value, name: str) -> tuple[Value, Value] | None:
