@@ -43,6 +43,7 @@ def suite(names: Sequence[str], setting: Setting) -> Report:
     if _CHART.value:
         chart.draw(found, console.pairs(timing.machine(setting.device)), Path(_CHART.value))
     data = {"summary": results.summary(found), "models": [vars(result) for result in found]}
+    data["table"] = results.overview(found)
     return Report(data, results.lines(found), succeeded=not any(result.failed for result in found))
 
 

@@ -117,7 +117,7 @@ def composition(names: Sequence[str], setting: Setting) -> Report:
         )
         seconds = {"onnx2jax": ours.seconds, "baseline": baseline.seconds}
         data.append({"what": title, "beside": pair.baseline_name, **seconds, "over_baseline": ratio})
-    return Report({"comparisons": data}, table(rows, left=2))
+    return Report({"comparisons": data, "table": rows}, table(rows, left=2))
 
 
 if __name__ == "__main__":

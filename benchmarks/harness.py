@@ -9,6 +9,7 @@ import jax
 from absl import app, flags, logging
 
 import onnx2jax
+from benchmarks import page
 from benchmarks.zoo import DEFAULT_FOLDER, Case
 from onnx2jax.cli import console, reference
 from onnx2jax.cli.arguments import find_device
@@ -22,6 +23,7 @@ _ROUNDS = flags.DEFINE_integer("rounds", Schedule.rounds, "Alternating rounds.",
 _SECONDS = flags.DEFINE_float("seconds", Schedule.seconds, "For each contender in a round.", lower_bound=0)
 _ZOO = flags.DEFINE_string("zoo", DEFAULT_FOLDER, "Where built models are kept.")
 _JSON = flags.DEFINE_string("json", None, "A file for the results.")
+_PAGE = flags.DEFINE_string("page", None, "A Markdown page, in which to replace this benchmark's table.")
 
 
 @dataclass(frozen=True)
@@ -68,12 +70,20 @@ def start(benchmark: Callable[[Sequence[str], Setting], Report]) -> None:
                 data = {"machine": machine, "schedule": vars(schedule), **report.data}
                 Path(_JSON.value).parent.mkdir(parents=True, exist_ok=True)
                 Path(_JSON.value).write_text(f"{console.to_json(data)}\n")
+            if _PAGE.value and report.succeeded:
+                if "table" not in report.data:
+                    raise onnx2jax.Error("this benchmark has no table for a page")
+                parts = {
+                    benchmark.__name__: page.markdown(report.data["table"]),
+                    "machine": f"`{console.pairs(machine)}`",
+                }
+                page.write(Path(_PAGE.value), parts)
         except (onnx2jax.Error, OSError) as error:
             console.note(f"error: {console.one_line(error)}")
             return 1
         return 0 if report.succeeded else 1
 
-    for flag in (_DEVICE, _PRECISION, _ROUNDS, _SECONDS, _ZOO, _JSON):  # so that --help lists them
+    for flag in (_DEVICE, _PRECISION, _ROUNDS, _SECONDS, _ZOO, _JSON, _PAGE):  # so that --help lists them
         flags.FLAGS.register_key_flag_for_module(sys.argv[0], flags.FLAGS[flag.name])
     logging.set_verbosity(logging.WARNING)
     app.run(main)

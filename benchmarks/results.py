@@ -68,6 +68,27 @@ def summary(results: Sequence[Result]) -> Mapping[str, float]:
     return {"models": len(ratios), "geometric_mean": statistics.geometric_mean(ratios), "worst": max(ratios)}
 
 
+def overview(results: Sequence[Result]) -> list[list[str]]:
+    """The chief figures as one table, with a row for each model."""
+    columns = {
+        "onnx2jax": ("latency", "onnx2jax"),
+        "ONNX Runtime": ("latency", "ONNX Runtime"),
+        "ratio": ("latency", "time ratio"),
+        "ratio on a larger batch": ("throughput", "time ratio"),
+        "forward plus backward": ("training", "forward + backward"),
+        "first result": ("startup", "load + first result"),
+        "peak memory": ("startup", "peak above idle"),
+        "weights as float32": ("startup", "float32 weights"),
+    }
+    rows = [["model", *columns]]
+    for x in results:
+        cells = (_COLUMNS[a][b](x.figures[a]) if a in x.figures else "-" for a, b in columns.values())
+        rows.append([x.name, *cells])
+    if total := summary(results):
+        rows.append(["**geometric mean**", "", "", f"**{total['geometric_mean']:.2f}**", *[""] * 5])
+    return rows
+
+
 def lines(results: Sequence[Result]) -> list[str]:
     text: list[str] = []
     for measure, columns in _COLUMNS.items():

@@ -127,7 +127,8 @@ def streams(names: Sequence[str], setting: Setting) -> Report:
         ]
         for name, x in found.items()
     ]
-    return Report({"streams": found}, table([["model", *heads], *rows]))
+    rows.insert(0, ["model", *heads])
+    return Report({"streams": found, "table": rows}, table(rows))
 
 
 if __name__ == "__main__":
