@@ -1,5 +1,6 @@
 """The suite's options. Hypothesis has a `quick` profile, and `long` tries 30 times as much."""
 
+import gc
 from collections import Counter
 from contextlib import nullcontext
 
@@ -51,6 +52,12 @@ def pytest_collectstart():
 def pytest_runtest_call():
     """A test gets the same random arrays whatever ran before it."""
     reseed()
+
+
+def pytest_runtest_logfinish():
+    """Hides what a test leaves behind from the collector, which would walk all of it in each later test."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_terminal_summary(terminalreporter):

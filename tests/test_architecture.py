@@ -33,7 +33,7 @@ MAY_IMPORT = {
         "jax",
     },
     "tuning": {"core", "rewrite", "lowering", "runtime", "jax"},
-    "surgery": {"core", "reader", "ops", "expand", "layers", "runtime", "jax", "onnx", "google"},
+    "surgery": {"core", "reader", "ops", "expand", "layers", "lowering", "runtime", "jax", "onnx", "google"},
     "source": {
         "core", "reader", "expand", "padding", "numerics", "rewrite", "layers", "lowering", "runtime",
         "surgery", "saving", "jax", "ml_dtypes",

@@ -82,11 +82,11 @@ def names_of(kind):
 @pytest.mark.filterwarnings("ignore:.*rng_key")
 @pytest.mark.parametrize("share", range(SHARES))
 def test_node_cases(suite, share, pytestconfig):
-    """A case that spells out an operator's function body is slow, so only `make fuzz` runs them all."""
+    """Only `make fuzz` runs them all. A case that spells out an operator's function body is the slowest."""
     names = names_of("node")[share::SHARES]
     if pytestconfig.getoption("rounds") == 1:
         spelled_out = [name for name in names if "_expanded" in name]
-        names = [name for name in names if name not in spelled_out] + spelled_out[::8]
+        names = [name for name in names if name not in spelled_out][::3] + spelled_out[::16]
     run_cases(suite, [name for name in names if name not in NOISY_REFERENCES and "FNUZ" not in name])
 
 

@@ -2,7 +2,7 @@
 
 examples:
   onnx2jax generate smollm2 --prompt "What is the capital of France?"
-  onnx2jax generate smollm2 --system "Answer in one word."        (a conversation)
+  onnx2jax generate smollm2 --system "Answer in one word."
   onnx2jax generate model.onnx --raw --prompt "Once upon a time" --temperature 0.8 --seed 1
   onnx2jax generate t5 --prompt "translate English to German: Good morning" --beams 4
   onnx2jax generate whisper -i input_features=mel.npy

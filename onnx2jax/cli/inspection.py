@@ -6,7 +6,7 @@ examples:
   onnx2jax inspect model.onnx --module encoder.layer.3
   onnx2jax inspect model.onnx --shapes
   onnx2jax inspect model.onnx --emit core --no-optimize
-  onnx2jax inspect model.onnx --emit svg > model.svg
+  onnx2jax inspect model.onnx --emit svg
 
 It also describes a model that has unsupported operators.
 """

@@ -108,7 +108,9 @@ def _reduce(op: core.Reduce, s: Speller, y: Value, x: Value) -> Terms:
 
 @spell.register
 def _arg_reduce(op: core.ArgReduce, s: Speller, y: Value, x: Value) -> Terms:
-    return call(s, y, f"lax.arg{op.name}({{0}}, {op.axis}, {s.dtype(op.dtype)})", x)
+    # JAX cannot lower one with a 64-bit result under a `jit` that has those types off.
+    widened = "" if (dtype := s.dtype(op.dtype)) == (narrow := s.dtype(dtypes.INT32)) else f".astype({dtype})"
+    return call(s, y, f"lax.arg{op.name}({{0}}, {op.axis}, {narrow}){widened}", x)
 
 
 @spell.register

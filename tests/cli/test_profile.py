@@ -28,9 +28,14 @@ def test_bench_of_a_gradient_in_16_bits(cli, dense):
 
 
 def test_xla_flags_reach_a_fresh_process(cli, dense):
+    assert "no_such_flag" in cli(f"bench m.onnx {QUICK} --xla-flags=--no_such_flag --xla-flags=", dense).error
+
+
+def test_two_sets_of_xla_flags_are_compared(cli, dense, pytestconfig):
+    if not pytestconfig.getoption("as_users"):
+        pytest.skip("make fuzz runs it")
     line = f"bench m.onnx --no-kernels {QUICK} --json --xla-flags=--xla_cpu_enable_fast_math=true"
     rows = cli(line, dense).json["xla_flags"]
     assert [x["flags"] for x in rows] == ["", "--xla_cpu_enable_fast_math=true"] and rows[0][
         "time_ratio"
     ] == 1
-    assert "no_such_flag" in cli(f"bench m.onnx {QUICK} --xla-flags=--no_such_flag --xla-flags=").error

@@ -41,6 +41,9 @@ def test_the_table_shows_one_of_the_repeated_layers():
         ["bias", "[4]", "4", "net.layers.0.fc.bias"],
         ["(Softmax)", "[2, 4]", "/net/layers.0/Softmax_0"],
         ["1-29: like 0", "580"],
+        [""],
+        ["layers", "shape", "weights of each"],
+        ["net.layers × 30", "[2, 4]", "20"],
         ["600 in params"],
     ]
 
