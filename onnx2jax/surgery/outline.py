@@ -135,6 +135,7 @@ def _block(stack: Stack, layers: list[Layer], output: TensorSpec) -> Block:
     size = sum(static_size(x.outputs[0]) for x in fixed if isinstance(x.op, core.Weight))
     names = {x.name for x in layers}
     name = ".".join(common_path(tuple(x.split(".")) for x in names)) or layers[0].name
+    name = "layers" if layers[1:] and name.isdecimal() else name
     if len(names) < len(layers):
         layers = [Layer(f"{name} {i}", x.nodes) for i, x in enumerate(layers)]
     return Block(name, layers, output, size, tuple(map(_kind, first)))

@@ -43,7 +43,7 @@ def test_the_table_shows_one_of_the_repeated_layers():
         ["1-29: like 0", "580"],
         [""],
         ["layers", "shape", "weights of each"],
-        ["net.layers × 30", "[2, 4]", "20"],
+        ["layers × 30", "[2, 4]", "20"],
         ["600 in params"],
     ]
 
