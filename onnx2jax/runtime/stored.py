@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -24,7 +25,7 @@ class StoredProgram:
 
     def __init__(self, key: Hashable, source: Callable[[], tuple[jax.stages.Wrapped, Graph]]) -> None:
         self._key, self._source = key, source
-        self._loaded: dict[Hashable, tuple[jax.stages.Compiled, object]] = {}
+        self._loaded: dict[Hashable, tuple[Callable[..., Sequence[jax.Array]], object]] = {}
 
     def __call__(self, *arrays: Tensor) -> Sequence[jax.Array]:
         placed = {x.sharding for x in arrays if isinstance(x, jax.Array)}
@@ -36,10 +37,11 @@ class StoredProgram:
         kinds = tuple([(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays])
         if kinds not in self._loaded:
             self._loaded[kinds] = self._load(kinds, arrays)
-        results = self._loaded[kinds][0](*arrays)
-        return results
+        return self._loaded[kinds][0](*arrays)
 
-    def _load(self, kinds: Hashable, arrays: Sequence[Tensor]) -> tuple[jax.stages.Compiled, object]:
+    def _load(
+        self, kinds: Hashable, arrays: Sequence[Tensor]
+    ) -> tuple[Callable[..., Sequence[jax.Array]], object]:
         """The executable, and what keeps the code of its kernels."""
         from jax.experimental.serialize_executable import deserialize_and_load, serialize
 
@@ -60,7 +62,15 @@ class StoredProgram:
 
             leases = [lease(*call) for call in entry.kernels]
         trees = jax.tree.structure(((0,) * len(arrays), {})), jax.tree.structure([0] * entry.results)
-        return deserialize_and_load(entry.program, *trees, execution_devices=[device]), leases
+        compiled = deserialize_and_load(entry.program, *trees, execution_devices=[device])
+        return partial(_call_whole, compiled), leases
+
+
+def _call_whole(compiled: jax.stages.Compiled, *arrays: Tensor) -> Sequence[jax.Array]:
+    """Calls a program that has been read back. Its constants are now NumPy's, which JAX would narrow."""
+    with jax.enable_x64(True):
+        results: Sequence[jax.Array] = compiled(*arrays)
+    return results
 
 
 def _settings(device: jax.Device) -> object:

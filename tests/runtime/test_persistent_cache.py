@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import onnx
 import pytest
 
@@ -71,6 +72,15 @@ def test_damaged_entries_and_other_weights(folder):
         for path, content in zip(entries, damaged, strict=True):
             path.write_bytes(content)
         check()
+
+
+def test_a_stored_program_keeps_its_64_bit_constants(folder):
+    x, table = np.arange(192)[None], np.arange(192)[None] ** 2 + 2**40
+    for _ in range(2):
+        gc.collect()
+        model = onnx2jax.load(build("p = Mul(x, k) y = Mod(p, m)", {"x": x}, {"k": table, "m": [1009]}))
+        assert_close(model(x), x * table % 1009)
+        del model
 
 
 def test_there_is_no_folder_unless_jax_has_one():
