@@ -80,12 +80,13 @@ def overview(results: Sequence[Result]) -> list[list[str]]:
         "peak memory": ("startup", "peak above idle"),
         "weights as float32": ("startup", "float32 weights"),
     }
+    columns = {title: x for title, x in columns.items() if figures_of(results, x[0])}
     rows = [["model", *columns]]
     for x in results:
         cells = (_COLUMNS[a][b](x.figures[a]) if a in x.figures else "-" for a, b in columns.values())
         rows.append([x.name, *cells])
     if total := summary(results):
-        rows.append(["**geometric mean**", "", "", f"**{total['geometric_mean']:.2f}**", *[""] * 5])
+        rows.append(["**geometric mean**", "", "", f"**{total['geometric_mean']:.2f}**", *[""] * (len(columns) - 3)])
     return rows
 
 
