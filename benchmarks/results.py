@@ -86,7 +86,9 @@ def overview(results: Sequence[Result]) -> list[list[str]]:
         cells = (_COLUMNS[a][b](x.figures[a]) if a in x.figures else "-" for a, b in columns.values())
         rows.append([x.name, *cells])
     if total := summary(results):
-        rows.append(["**geometric mean**", "", "", f"**{total['geometric_mean']:.2f}**", *[""] * (len(columns) - 3)])
+        rows.append(
+            ["**geometric mean**", "", "", f"**{total['geometric_mean']:.2f}**", *[""] * (len(columns) - 3)]
+        )
     return rows
 
 

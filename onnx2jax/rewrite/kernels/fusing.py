@@ -112,6 +112,8 @@ def fuse_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
         (rows, columns), least = shape, MIN_ELEMENTS[0]
     else:
         region = Region.grown(graph, root, is_elementwise, taken)
+        if y.dtype.kind != "f" and any(isinstance(x.op, core.Gather) for n in region.nodes for x in n.inputs):
+            return None  # a step down a tree: XLA does it in the loop of its gathers, which it need not store
         columns, least = _natural_columns(region, y), MIN_ELEMENTS[1]
         rows = int(y.size) // columns
     region = without_leading_moves(region)
