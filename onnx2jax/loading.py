@@ -100,10 +100,10 @@ def load(
 
 def _validate(program: Program) -> None:
     """Refuses an invalid model now, and not at its first call. An earlier process may have found it valid."""
-    if program.options.custom_ops or program.options.tuner:  # the digest then holds an address
-        _ = program.signature
-    else:
+    if program.options.is_storable:
         disk.remembered(lambda: (program.digest, program.types), lambda: bool(program.signature))
+    else:
+        _ = program.signature
 
 
 def infer_shapes(source: Source) -> dict[str, TensorSpec]:

@@ -5,15 +5,18 @@ import io
 import os
 import re
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, TypeAlias
 
 import onnx
 import onnx.parser
+from google.protobuf import message
 
 from onnx2jax.core import InvalidModelError
 from onnx2jax.reader.external import LFS_POINTER
 from onnx2jax.reader.limits import MAX_NESTING, check_nesting
+from onnx2jax.reader.wire import RawData, read_apart
 
 if TYPE_CHECKING:
     import onnx_ir
@@ -56,7 +59,7 @@ def parse(source: Source) -> tuple[onnx.ModelProto, list[Path]]:
     if isinstance(source, bytes | bytearray | memoryview):
         return _from_bytes(bytes(source), "the data", ""), []
     if isinstance(source, str | os.PathLike):
-        path = Path(os.path.abspath(os.path.expanduser(source)))
+        path = _absolute(source)
         return _from_bytes(_read(path), f'"{os.fspath(source)}"', path.suffix), _folders_of(path)
     if "onnx_ir" in sys.modules:  # slow to import, and whoever holds one of its models has done so
         import onnx_ir
@@ -80,6 +83,21 @@ def parse(source: Source) -> tuple[onnx.ModelProto, list[Path]]:
     if isinstance(name, str) and os.path.isfile(name):
         return _from_bytes(content, f'"{name}"', Path(name).suffix), _folders_of(Path(name))
     return _from_bytes(content, "the file", ""), []
+
+
+def parse_apart(source: Source) -> tuple[onnx.ModelProto, list[Path], RawData]:
+    """Like `parse`, but a binary file's large weights come beside the proto, which saves two copies."""
+    if isinstance(source, str | os.PathLike) and os.path.isfile(path := _absolute(source)):
+        # `parse` explains what is wrong with any file that this refuses.
+        with suppress(OSError, ValueError, message.Error, InvalidModelError), path.open("rb") as file:
+            if _sniffed(file.read(1)) == "protobuf" and path.stat().st_size < _MAX_BYTES:
+                proto, raw = read_apart(file)
+                return _checked(proto, ""), _folders_of(path), raw
+    return *parse(source), {}
+
+
+def _absolute(path: "str | os.PathLike[str]") -> Path:
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def _folders_of(path: Path) -> list[Path]:

@@ -10,7 +10,7 @@ from google.protobuf import message
 from onnx2jax.core import UnsupportedError
 from onnx2jax.core.dtypes import Array
 from onnx2jax.reader.convert import Converter
-from onnx2jax.reader.files import Source, parse
+from onnx2jax.reader.files import Source, parse_apart
 from onnx2jax.reader.graph import OnnxGraph
 from onnx2jax.reader.skeleton import detach_weights, text_of
 from onnx2jax.reader.tensors import TensorReader
@@ -54,8 +54,8 @@ class OnnxModel:
 
 def read_model(source: Source, opaque: Iterable[tuple[str, str]] = ()) -> tuple[OnnxModel, dict[str, Array]]:
     """The model and its weights. Calls of the functions named in `opaque` are not inlined."""
-    proto, folders = parse(source)
-    arrays = detach_weights(proto, TensorReader(folders))
+    proto, folders, raw = parse_apart(source)
+    arrays = detach_weights(proto, TensorReader(folders), raw)
     try:
         # Protobuf frees nothing of a message until all of it goes, so the graph is made from a copy.
         skeleton = proto.SerializeToString(deterministic=True)

@@ -11,6 +11,7 @@ from onnx import AttributeProto, GraphProto, ModelProto, NodeProto, TensorProto
 from onnx2jax.core.dtypes import STRING, Array
 from onnx2jax.reader.limits import check_nesting
 from onnx2jax.reader.tensors import TensorReader
+from onnx2jax.reader.wire import RawData
 
 _MARKER = "onnx2jax.weight"
 _PARAMETER = re.compile(r"\.(weight|bias|[wb]_\d+)$")  # as PyTorch and Paddle name theirs
@@ -71,10 +72,10 @@ def mark(tensor: TensorProto, name: str) -> None:
     tensor.external_data.add(key=_MARKER, value=name)
 
 
-def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
+def detach_weights(model: ModelProto, reader: TensorReader, raw: RawData) -> dict[str, Array]:
     """Takes out every initializer, and every Constant that may be a weight, and returns them by name.
 
-    Other tensors that have external data end up inline.
+    Other tensors that have external data end up inline. The arrays take over the memory in `raw`.
     """
     arrays: dict[str, Array] = {}
 
@@ -93,7 +94,7 @@ def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
 
     for holder in holders(model):
         if graph := holder.graph:
-            for tensor, value in _read_initializers(graph, reader):
+            for tensor, value in _read_initializers(graph, reader, {} if holder.depth else raw):
                 detach(value, tensor, holder.prefix + text_of(tensor.name))
             for sparse in graph.sparse_initializer:
                 name = text_of(sparse.values.name)
@@ -113,11 +114,13 @@ def detach_weights(model: ModelProto, reader: TensorReader) -> dict[str, Array]:
     return arrays
 
 
-def _read_initializers(graph: GraphProto, reader: TensorReader) -> list[tuple[TensorProto, Array]]:
+def _read_initializers(
+    graph: GraphProto, reader: TensorReader, raw: RawData
+) -> list[tuple[TensorProto, Array]]:
     """Reads the initializers, and removes from `graph` any that repeats another in name and value."""
     arrays, repeats, latest = [], [], dict[str, Array]()
     for index, tensor in enumerate(graph.initializer):
-        array = reader.dense(tensor)
+        array = reader.dense(tensor, raw.pop(index, None))
         if tensor.name in latest and _is_same(latest[tensor.name], array):
             repeats.append(index)
         else:

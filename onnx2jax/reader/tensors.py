@@ -23,7 +23,8 @@ class TensorReader:
         self._external = ExternalData(folders)
         self._sparse_bytes = 0
 
-    def dense(self, tensor: TensorProto) -> Array:
+    def dense(self, tensor: TensorProto, raw: Array | None = None) -> Array:
+        """A tensor's array. `raw` is its `raw_data`, if that has been read apart."""
         _check_dims(tensor.name, shape := list(tensor.dims))
         try:
             dtype = dtypes.from_onnx(tensor.data_type)
@@ -35,6 +36,10 @@ class TensorReader:
             )
         try:
             if tensor.data_location != TensorProto.EXTERNAL:
+                if raw is not None and not (_is_packed(dtype) or dtype == dtypes.STRING):
+                    return raw.view(dtype).reshape(shape)
+                if raw is not None:
+                    tensor.raw_data = raw.tobytes()
                 return _inline(tensor, dtype)
             data = self._external.bytes_of(tensor, _byte_count(shape, dtype))
             if not _is_packed(dtype):

@@ -113,9 +113,11 @@ def _shortcut(run: ExactRun, inputs: Mapping[str, object], outputs: Sequence[obj
     if len(order) < len(step.inputs):  # it also takes a key
         return None
     executable = executable_for(program.store, program.options, step.graph)
-    bound = executable.bound(weights, (slots[slot] for slot in step.inputs), is_direct=True)
+    operands = [whole(slots[slot]) for slot in step.inputs]
+    bound = executable.bound(weights, operands, is_direct=True)
     prepared, count = tuple(bound.prepared.values()), len(outputs)
-    compiled = weakref.ref(executable.direct(bound.target)[1])  # only the store keeps it alive
+    # Only the store keeps it alive.
+    compiled = weakref.ref(executable.direct(bound.target, [*prepared, *operands]))
     may_fail = bool(executable.checks) and executable.graph.outputs[-1].node.varies
 
     def repeat(*given: Tensor) -> Sequence[object]:

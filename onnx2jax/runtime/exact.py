@@ -1,19 +1,22 @@
 """Runs a call on its exact sizes, by walking its plan."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import cast
 
 import jax
 
 from onnx2jax.core import Node, ShapeError, Undecided
+from onnx2jax.lowering import disk
 from onnx2jax.runtime import faults
 from onnx2jax.runtime.edits import Chains, edited
 from onnx2jax.runtime.executable import executable_for, run_checked, run_traced
 from onnx2jax.runtime.host import refuse_trace, run_on_host
 from onnx2jax.runtime.inputs import Arguments, Tensor, is_traced
 from onnx2jax.runtime.keys import FIXED_KEY, Slots
-from onnx2jax.runtime.plan import Edit, Position, Step, following
+from onnx2jax.runtime.plan import Edit, Ending, Position, Step, following
 from onnx2jax.runtime.planner import Planner
 from onnx2jax.runtime.program import Program
+from onnx2jax.runtime.stored_plans import Path, recall_plan
 from onnx2jax.runtime.weights import Weights
 
 
@@ -36,6 +39,25 @@ class ExactRun:
         self._faults: list[tuple[jax.Array, Sequence[Node]]] = []  # traced codes, each with its checks
 
     def outputs(self) -> Sequence[object]:
+        program, signature = self.program, self.arguments.signature
+        if following(program.store, signature) is None and disk.folder() and self._has_storable_plan():
+            self.has_planned = True
+            recall_plan(program, signature, self._path)
+        outputs = [assemble(self.slots) for assemble in self._walk()]
+        return faults.marked_outputs(outputs, self._faults) if self._faults else outputs
+
+    def _has_storable_plan(self) -> bool:
+        """Whether the plan depends on the file, the options and the signature alone, and not on a trace."""
+        options = self.program.options
+        is_traced_call = self.weights.is_traced or any(map(is_traced, self.slots.values()))
+        return options.is_storable and not (options.edited or self.arguments.sizes or is_traced_call)
+
+    def _path(self) -> Path:
+        ending = self._walk()
+        return cast(list[tuple[Step, Hashable]], self._trail[1:]), ending
+
+    def _walk(self) -> Ending:
+        """Runs the steps that are left."""
         while isinstance(ending := following(self.program.store, self._trail[-1]), Step | Edit):
             self._run(ending)
         if ending is None:
@@ -45,8 +67,7 @@ class ExactRun:
             except Undecided as error:
                 advice = "This cannot be exported with symbolic sizes: fix that axis, or give it a constraint"
                 raise ShapeError(f"{error}. {advice}") from None
-        outputs = [assemble(self.slots) for assemble in ending]
-        return faults.marked_outputs(outputs, self._faults) if self._faults else outputs
+        return ending
 
     def _run(self, step: Step | Edit) -> None:
         slots, arguments = self.slots, self.arguments

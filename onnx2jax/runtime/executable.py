@@ -108,19 +108,20 @@ class Executable:
             self._variants.setdefault(key, Variant(graph, target, self.context))
         return self._variants[key]
 
-    def direct(self, target: Target) -> tuple[Preparation, Callable[..., Sequence[jax.Array]]]:
-        """What a direct call prepares, and its program. Both come from the disk, if they are there."""
+    def direct(self, target: Target, arrays: Sequence[Tensor]) -> Callable[..., Sequence[jax.Array]]:
+        """The program of a direct call on arrays like these: the prepared weights, and then the inputs."""
+        stored = self._from_disk(target)
+        return (stored and stored[1].compiled_for(arrays)) or self.variant(target).direct
+
+    def _from_disk(self, target: Target) -> tuple[Preparation, StoredProgram] | None:
+        """What a direct call prepares, and its program, if the disk may keep them."""
         options, is_debugging = self._options, jax.debug_nans.value or jax.debug_infs.value
-        is_plain = not (
-            is_debugging
-            or getattr(jax.config, "jax_disable_jit", False)
-            or options.custom_ops
-            or options.tuner
-        )
-        if not (is_plain and disk.folder() and jax.sharding.get_abstract_mesh().empty):
-            return self.variant(target).preparation, self.variant(target).direct
+        if is_debugging or getattr(jax.config, "jax_disable_jit", False) or not options.is_storable:
+            return None
+        if not (disk.folder() and jax.sharding.get_abstract_mesh().empty):
+            return None
         if target not in self._stored:
-            key = self.graph.digest, target, self.context, self.x64, options.dtype, options.optimize
+            key = self.source.digest, target, self.context, self.x64, options.dtype, options.optimize
             values = disk.remembered(lambda: key, lambda: self.variant(target).preparation.values)
             source = partial(_direct_source, weakref.proxy(self), target)
             self._stored.setdefault(target, (Preparation(values, self.context), StoredProgram(key, source)))
@@ -158,7 +159,10 @@ class Executable:
         target = target_of((*inputs, *weights.committed))
         if is_direct:
             target = self.with_kernels(target)
-            return Bound(weights.prepared(self.direct(target)[0]), {}, self, target, is_direct)
+            preparation = (
+                stored[0] if (stored := self._from_disk(target)) else self.variant(target).preparation
+            )
+            return Bound(weights.prepared(preparation), {}, self, target, is_direct)
         raw, options = weights.raw(self.graph, self.context), self._options
         target = replace(target, is_lean=options.remat is not None or options.product_type is not None)
         is_frozen = any(x.size >= _LARGE_WEIGHT for x in weights.frozen.values())
@@ -272,8 +276,8 @@ def run_directly(executable: Executable, weights: Weights, inputs: Sequence[Tens
     """Runs on concrete arrays. It does so even inside a trace, so that a shape can depend on the results."""
     with jax.core.eval_context():
         bound = executable.bound(weights, inputs, is_direct=True)
-        _, direct = executable.direct(bound.target)
-        return executable.split(direct(*bound.prepared.values(), *map(types.whole, inputs)))
+        arrays = [*bound.prepared.values(), *map(types.whole, inputs)]
+        return executable.split(executable.direct(bound.target, arrays)(*arrays))
 
 
 def run_traced(

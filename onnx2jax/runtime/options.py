@@ -59,6 +59,11 @@ class Options:
         return with_checkpoints(graph, self.remat) if self.remat else with_half_residuals(graph)
 
     @property
+    def is_storable(self) -> bool:
+        """Whether another process could have equal options. Functions and tuners are known by address."""
+        return not (self.custom_ops or self.tuner)
+
+    @property
     def product_type(self) -> DType | None:
         """The 16-bit `dtype`, if any. Products and outputs have it, and the rest keeps its declared type."""
         return self.dtype if self.dtype is not None and self.dtype.itemsize == 2 else None

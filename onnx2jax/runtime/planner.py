@@ -1,6 +1,6 @@
 """Makes a plan: it expands the model on a call's shapes, and runs steps when an operator reads a value."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -15,7 +15,7 @@ from onnx2jax.expand import Expansion
 from onnx2jax.lowering import Context, sub_byte
 from onnx2jax.reader import OnnxNode, pruned
 from onnx2jax.runtime.faults import shows_marks
-from onnx2jax.runtime.inputs import Arguments, Slot, converted, is_traced
+from onnx2jax.runtime.inputs import Arguments, Slot, Tensor, converted, is_traced
 from onnx2jax.runtime.keys import KEY, SEEDED_KEY, Slots
 from onnx2jax.runtime.plan import Assembler, Edit, Ending, Position, Step, add_to_plan, concrete
 from onnx2jax.runtime.program import Program
@@ -164,16 +164,15 @@ class Planner:
     def _assembler(self, item: Item | None) -> Assembler:
         match item:
             case None:
-                return lambda arrays: None
+                return _nothing
             case core.Maybe():
                 return self._assembler(item.item)
             case core.TensorList():
-                parts = [self._assembler(x) for x in item.items]
-                return lambda arrays: [part(arrays) for part in parts]
-        slot = self._slots[item.value if isinstance(item, core.Boxed) else item]
-        if isinstance(item, Value) and (dtype := item.dtype) in sub_byte.CARRIERS:
-            return lambda arrays: sub_byte.exposed(arrays[slot], dtype)
-        return (lambda arrays: arrays[slot][()]) if isinstance(item, core.Boxed) else itemgetter(slot)
+                return partial(_listed, [self._assembler(x) for x in item.items])
+            case core.Boxed():
+                return partial(_unboxed, self._slots[item.value])
+        slot = self._slots[item]
+        return partial(_exposed, slot, item.dtype) if item.dtype in sub_byte.CARRIERS else itemgetter(slot)
 
     def _traced_error(self, value: Value) -> DynamicShapeError | Undecided:
         sources = {
@@ -203,6 +202,22 @@ class Planner:
             f"a size here depends on the values of input {listed}, which {verb} "
             f'traced. {ways}. Or fix the input with load(..., constants={{"{inputs[0]}": ...}})'
         )
+
+
+def _nothing(arrays: Mapping[Slot, Tensor]) -> None:
+    return None
+
+
+def _listed(parts: Sequence[Assembler], arrays: Mapping[Slot, Tensor]) -> list[object]:
+    return [part(arrays) for part in parts]
+
+
+def _unboxed(slot: Slot, arrays: Mapping[Slot, Tensor]) -> object:
+    return arrays[slot][()]
+
+
+def _exposed(slot: Slot, dtype: dtypes.DType, arrays: Mapping[Slot, Tensor]) -> object:
+    return sub_byte.exposed(arrays[slot], dtype)
 
 
 def _is_text(value: Value) -> bool:

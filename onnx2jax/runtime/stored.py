@@ -27,17 +27,17 @@ class StoredProgram:
         self._key, self._source = key, source
         self._loaded: dict[Hashable, tuple[Callable[..., Sequence[jax.Array]], object]] = {}
 
-    def __call__(self, *arrays: Tensor) -> Sequence[jax.Array]:
-        placed = {x.sharding for x in arrays if isinstance(x, jax.Array)}
-        device, *others = {d for x in placed for d in x.device_set} or [None]
-        is_default = device == jax.local_devices()[0] and jax.default_device.value in (None, device)
-        if others or not is_default or any(getattr(x, "committed", False) for x in arrays):
-            results: Sequence[jax.Array] = self._source()[0](*arrays)
-            return results
+    def compiled_for(self, arrays: Sequence[Tensor]) -> Callable[..., Sequence[jax.Array]] | None:
+        """The program for arrays like these, or None unless they are free to run on the default device."""
+        device, placed = jax.local_devices()[0], [x for x in arrays if isinstance(x, jax.Array)]
+        if jax.default_device.value not in (None, device) or any(x.committed for x in placed):
+            return None
+        if any(sharding.device_set != {device} for sharding in {x.sharding for x in placed}):
+            return None
         kinds = tuple([(x.shape, x.dtype, getattr(x, "weak_type", False)) for x in arrays])
         if kinds not in self._loaded:
-            self._loaded[kinds] = self._load(kinds, arrays)
-        return self._loaded[kinds][0](*arrays)
+            self._loaded.setdefault(kinds, self._load(kinds, arrays))
+        return self._loaded[kinds][0]
 
     def _load(
         self, kinds: Hashable, arrays: Sequence[Tensor]

@@ -29,7 +29,7 @@ def to_leaf(
 ) -> Tensor:
     """Puts a weight on its devices. A double that `dtype=` would round stays whole, in NumPy.
 
-    JAX gets a copy, since it may adopt the memory, and that of a file may change.
+    JAX may adopt the memory, so it gets a copy of a read-only array, which may be a file that changes.
     """
     is_float = array.dtype in dtypes.STANDARD_FLOATS
     if is_float and float_type is not None and float_type.itemsize > array.itemsize:
@@ -39,7 +39,9 @@ def to_leaf(
         return read_only(array.copy())
     held = array if is_double else array.astype(types.edge_dtype(array.dtype), copy=False)
     with jax.core.eval_context(), jax.enable_x64(is_double or jax.enable_x64.value):
-        leaf: jax.Array = jax.device_put(dtypes.aligned_copy(held), sharding)
+        leaf: jax.Array = jax.device_put(
+            held if held.flags.writeable else dtypes.aligned_copy(held), sharding
+        )
         return leaf.block_until_ready()
 
 

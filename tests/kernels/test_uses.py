@@ -122,3 +122,17 @@ def test_a_transposed_convolution_with_few_channels():
         "y = ConvTranspose<strides=[2,3], pads=[1,0,0,1]>(x, k)", {"x": x}, {"k": normal(16, 2, 4, 3)}
     )
     assert_close(onnx2jax.load(proto)(x), onnxruntime(proto, {"x": x})[0], 1e-4)
+
+
+@pytest.mark.parametrize("rows", [4096, 4101])
+def test_a_tied_embedding_is_held_once(rows):
+    ids, table = np.array([[0, 17, -1, rows - 6, rows - 17, rows - 70]]), normal(rows, 256) / 16
+    proto = build("e = Gather(w, ids) t = Transpose(w) y = MatMul(e, t)", {"ids": ids}, {"w": table})
+    gc.collect()
+    before = sum(x.nbytes for x in jax.live_arrays())
+    assert_close((model := onnx2jax.load(proto))(ids), table[ids] @ table.T, 1e-5)
+    gc.collect()
+    assert sum(x.nbytes for x in jax.live_arrays()) - before < 1.5 * table.nbytes
+    assert np.array_equal(model.params["w"], table)
+    with pytest.raises(onnx2jax.InputError, match="out of range"):
+        model(ids + 6)

@@ -12,6 +12,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax.lowering import disk
+from onnx2jax.runtime.planner import Planner
 from tests.models import assert_close, build, normal
 
 _RUN = """
@@ -81,6 +82,20 @@ def test_a_stored_program_keeps_its_64_bit_constants(folder):
         model = onnx2jax.load(build("p = Mul(x, k) y = Mod(p, m)", {"x": x}, {"k": table, "m": [1009]}))
         assert_close(model(x), x * table % 1009)
         del model
+
+
+def test_a_stored_plan_spares_the_expansion_and_takes_new_branches(folder, monkeypatch):
+    chain = " ".join(f"t{i + 1} = Neg(t{i})" for i in range(1200))
+    body = f"kept = Compress(x, mask) t0 = Exp(kept) {chain} y = SequenceConstruct(t1200, kept)"
+    x, masks = normal(5), [np.arange(5) < 2, np.arange(5) > 1]
+    proto = build(body, {"x": x, "mask": masks[0]})
+    onnx2jax.load(proto, buckets=False)(x, masks[0])
+    gc.collect()
+    model = onnx2jax.load(proto, buckets=False)
+    with monkeypatch.context() as patch:
+        patch.delattr(Planner, "plan")
+        assert_close(model(x, masks[0])[0], np.exp(x[:2]))
+    assert_close(model(x, masks[1])[0], np.exp(x[2:]))
 
 
 def test_there_is_no_folder_unless_jax_has_one():

@@ -11,6 +11,7 @@ from onnx2jax.rewrite.kernels.fusing import Fusion, fuse_attention, fuse_product
 from onnx2jax.rewrite.kernels.operands import Operands
 from onnx2jax.rewrite.kernels.products import narrow_transposed
 from onnx2jax.rewrite.kernels.recurrences import whole_recurrences
+from onnx2jax.rewrite.kernels.tied import look_up_in_panels
 from onnx2jax.rewrite.kernels.zero_points import split_zero_points
 from onnx2jax.rewrite.rules import Note, apply_rewrite
 from onnx2jax.rewrite.target import Target
@@ -49,4 +50,4 @@ def make_kernels(graph: Graph, target: Target, notes: list[Note] | None = None) 
         graph = apply_rewrite(graph, rewrite, target, notes)
     for find in (fuse_attention, fuse_products, fuse_rows):
         graph = _apply(graph, find, target.kernels, notes)
-    return graph
+    return apply_rewrite(graph, look_up_in_panels, target, notes)

@@ -142,9 +142,9 @@ def test_scan_outputs_that_nothing_uses_need_no_read(limit):
 )
 def test_the_program_does_not_grow_with_the_trip_count(operands, body):
     rows = WHILE_SMALL not in body
-    model = agree(looping(f"{operands}, x", f"{body} {ROW * rows}", rows=rows), (X,))
-    lines = [program(model, normal(n)).count(" = ") for n in (20, 2000)]
-    assert lines[0] >= lines[1]
+    agree(text := looping(f"{operands}, x", f"{body} {ROW * rows}", rows=rows), (X,))
+    lines = [program(load(text, kernels=False), normal(n)).count(" = ") for n in (20, 2000)]
+    assert lines[0] == lines[1]
 
 
 def test_a_condition_on_the_counter_inside_the_body():
