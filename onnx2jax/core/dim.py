@@ -262,7 +262,7 @@ def product(sizes: Iterable[Size]) -> Size:
 
 
 def is_static(sizes: Iterable[Size]) -> bool:
-    return not any(isinstance(size, Dim) for size in sizes)
+    return Dim not in map(type, sizes)
 
 
 def static(sizes: Iterable[Size]) -> tuple[int, ...]:

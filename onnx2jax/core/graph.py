@@ -269,6 +269,18 @@ def apply(op: Op, *inputs: Value) -> Value:
     return apply_many(op, *inputs)[0]
 
 
+def reapply(node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
+    """Builds a node's op on other operands. Where their types are as before, it skips the shape rule."""
+    can_fold = True
+    for old, new in zip(node.inputs, inputs, strict=True):
+        if (new.type is not old.type and new.type != old.type) or not is_static(new.type.shape):
+            return apply_many(node.op, *inputs)  # a shape rule may also record a guard on a symbol
+        can_fold &= new.data is not None
+    if can_fold:
+        return apply_many(node.op, *inputs)
+    return Node(node.op, tuple(inputs), [y.type for y in node.outputs]).outputs
+
+
 def _fold(op: Op, inputs: Sequence[Value], result: TensorType) -> Array | None:
     """Computes a small result of known operands in NumPy, or returns None.
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from onnx2jax.core.composites import Composite
 from onnx2jax.core.control import Body, Cond, Grad, Scan, While, cond, grad, scan, while_loop
-from onnx2jax.core.graph import Graph, Node, Op, Parameter, Value, apply_many, origin
+from onnx2jax.core.graph import Graph, Node, Op, Parameter, Value, origin, reapply
 from onnx2jax.core.runtime_checks import holds_check
 from onnx2jax.core.sources import parameter
 
@@ -59,7 +59,7 @@ def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequ
     """
     if not isinstance(node.op, WITH_BODIES):
         is_same = tuple(operands) == node.inputs and not holds_check(node)
-        return node.outputs if is_same else apply_many(node.op, *operands)
+        return node.outputs if is_same else reapply(node, operands)
 
     def body(graph: Graph, own: int) -> Body:
         outer = operands[len(operands) - len(graph.inputs) + own :]
@@ -100,7 +100,7 @@ def inline(
         if isinstance(node.op, Composite):
             return inline(node.op, inner, change)
         changed = change(node.op, inner)
-        return apply_many(node.op, *inner) if changed is None else changed
+        return reapply(node, inner) if changed is None else changed
 
     return replay(composite.body, operands, lambda _: rule)[0]
 
