@@ -20,7 +20,7 @@ from onnx2jax.runtime.loaded import LoadedTensors
 from onnx2jax.runtime.options import CustomOps, Options, checked_dict
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.specs import TensorSpec
-from onnx2jax.runtime.weights import to_leaf
+from onnx2jax.runtime.weights import owned, to_leaf
 from onnx2jax.surgery.choices import Trainable, named, program_with_params
 from onnx2jax.surgery.untying import untied
 
@@ -71,7 +71,7 @@ def load(
     """
     chosen = Options(
         load_arguments.checked_outputs(outputs),
-        {name: _owned(name, value) for name, value in checked_dict("constants", constants).items()},
+        {name: _copied(name, value) for name, value in checked_dict("constants", constants).items()},
         load_arguments.checked_shapes(checked_dict("input_shapes", input_shapes)),
         load_arguments.checked_precision(precision),
         load_arguments.checked_dtype(dtype),
@@ -89,9 +89,9 @@ def load(
     _validate(program)
     program.check_bounds()
     roles, leaves = program.roles, {}
-    for name in (*roles.params, *roles.buffers):
-        place = load_arguments.checked_sharding(sharding, name, arrays[name].shape)
-        leaves[name] = to_leaf(arrays.pop(name), chosen.dtype, place)
+    for name, array in owned(arrays, (*roles.params, *roles.buffers)):
+        place = load_arguments.checked_sharding(sharding, name, array.shape)
+        leaves[name] = to_leaf(array, chosen.dtype, place)
     if sharding is not None:
         return Model(program, {x: leaves[x] for x in roles.params}, {x: leaves[x] for x in roles.buffers}, {})
     tensors = LoadedTensors(leaves)
@@ -119,7 +119,7 @@ def infer_shapes(source: Source) -> dict[str, TensorSpec]:
     return specs | {spec.name: spec for spec in symbolic.inputs}
 
 
-def _owned(name: str, value: object) -> object:
+def _copied(name: str, value: object) -> object:
     """A copy on the host, which the caller cannot change."""
     if any(map(is_traced, jax.tree.leaves(value))):
         raise InputError(f'constants["{name}"] is traced, but must be a concrete value')

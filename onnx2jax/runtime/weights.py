@@ -2,7 +2,7 @@
 
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from typing import TypeAlias
@@ -21,16 +21,31 @@ from onnx2jax.runtime.loaded import Leaves
 from onnx2jax.runtime.prepared import Preparation, unpacker
 
 _MAX_THREADS = 4  # each holds one weight twice while it packs it
+_COPIED_TOGETHER, _WORTH_A_THREAD = 16, 2**22  # weights, and their bytes
 Shortcut: TypeAlias = Callable[..., Sequence[object]]
+
+
+def owned(arrays: dict[str, Array], names: Sequence[str]) -> Iterator[tuple[str, Array]]:
+    """Takes these arrays out, for JAX to adopt. A read-only one is copied, since its file may change.
+
+    Threads copy a few at a time, so that the host need not hold all the weights of another device.
+    """
+
+    def take(name: str) -> tuple[str, Array]:
+        array = arrays.pop(name)
+        return name, array if array.flags.writeable else dtypes.aligned_copy(array)
+
+    with ThreadPoolExecutor(min(core_count(), _MAX_THREADS)) as threads:
+        for start in range(0, len(names), _COPIED_TOGETHER):
+            group = names[start : start + _COPIED_TOGETHER]
+            is_large = sum(arrays[name].nbytes for name in group) >= _WORTH_A_THREAD
+            yield from (threads.map if is_large else map)(take, group)
 
 
 def to_leaf(
     array: Array, float_type: dtypes.DType | None, sharding: jax.sharding.Sharding | None = None
 ) -> Tensor:
-    """Puts a weight on its devices. A double that `dtype=` would round stays whole, in NumPy.
-
-    JAX may adopt the memory, so it gets a copy of a read-only array, which may be a file that changes.
-    """
+    """Puts an `owned` weight on its devices. A double that `dtype=` would round stays whole, in NumPy."""
     is_float = array.dtype in dtypes.STANDARD_FLOATS
     if is_float and float_type is not None and float_type.itemsize > array.itemsize:
         array = array.astype(types.edge_dtype(float_type))
@@ -39,9 +54,7 @@ def to_leaf(
         return read_only(array.copy())
     held = array if is_double else array.astype(types.edge_dtype(array.dtype), copy=False)
     with jax.core.eval_context(), jax.enable_x64(is_double or jax.enable_x64.value):
-        leaf: jax.Array = jax.device_put(
-            held if held.flags.writeable else dtypes.aligned_copy(held), sharding
-        )
+        leaf: jax.Array = jax.device_put(held, sharding)
         return leaf.block_until_ready()
 
 

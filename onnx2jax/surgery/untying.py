@@ -64,7 +64,7 @@ def untied(
         change, sources = find(model)
         if sources:
             model = model.changed(change)
-            arrays |= {weight: arrays[sources[tensor]] for tensor, weight in change.weights}
+            arrays |= {weight: arrays[sources[tensor]].copy() for tensor, weight in change.weights}
     return model, arrays
 
 
