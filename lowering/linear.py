@@ -68,7 +68,10 @@ def vector_product(op: core.Dot, precision: str, a: jax.Array, b: jax.Array) -> 
 @lower.register
 def _conv(op: core.Conv, context: Context, x: jax.Array, kernel: jax.Array) -> Lowered:
     pads = context.pads(op.pads)
-    if any(symbolic.is_symbolic(n) for pair in pads for n in pair):  # JAX's convolution takes only numbers
+    # JAX's convolution takes only numbers. The gradient of 2 taps with a stride of 2 and a pad of 1 would be
+    # the transposed convolution that XLA aborts on.
+    axes = zip(kernel.shape, op.strides, (low for low, _ in pads), strict=False)
+    if any(symbolic.is_symbolic(n) for pair in pads for n in pair) or (2, 2, 1) in axes:
         x, pads = _padded(x, pads), [(0, 0)] * len(pads)
     return lax.conv_general_dilated(
         x,
@@ -97,6 +100,8 @@ def _conv_transpose(op: core.ConvTranspose, context: Context, x: jax.Array, kern
         (n, n) if symbolic.is_symbolic(low) or symbolic.is_symbolic(high) else (max(low, 0), max(high, 0))
         for n, (low, high) in zip(reaches, pads, strict=True)
     ]
+    # XLA may take a spread axis with no padding for one of groups, and then aborts on a small image.
+    inner = [(1, 1) if pair == (0, 0) and n > 1 else pair for pair, n in zip(inner, op.strides, strict=True)]
     result = lax.conv_general_dilated(
         x,
         kernel,

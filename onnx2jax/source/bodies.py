@@ -134,7 +134,7 @@ def on_sizes(s: Speller, x: Value) -> Value:
     """The term of a Python number for a scalar that sizes alone decide."""
     if x.data is not None:
         return Speller(s.script, Graph((), (x,)), []).loose(x)
-    (result,) = Speller(s.script, Graph((), (x,)), []).outputs()
+    (result,) = Speller(s.script, Graph((), (x,)), [], has_params=False).outputs()
     nodes = core.ancestors([result], among=lambda node: not is_number(node.outputs[0]))
     sizes = list(
         dict.fromkeys(z for node in nodes for z in node.inputs if is_number(z) and not is_literal(z))

@@ -96,6 +96,8 @@ def reduction(s: Speller, y: Value, reduced: Value, name: str | None = None) -> 
         name = "any" if name == "max" else "all"
     elif name in ("sum", "prod") and dtypes.is_integer(x.dtype):
         options += f", dtype={s.dtype(x.dtype)}"
+    elif name in ("max", "min") and dtypes.is_float(x.dtype) and not isinstance(op, core.Peak):
+        return call(s, y, f'extreme("{name}", {{0}}, {axes_text(op.axes, x.rank)}{options})', x)
     elif name in ("max", "min") and not all(core.at_most(1, x.shape[axis]) for axis in op.axes):
         options += f", initial={literal(core.identity_of(op.name, s.held(x.dtype)), x.dtype)}"
     return call(s, y, f"{{0:9}}.{name}({axes_text(op.axes, x.rank)}{options})", x)

@@ -73,7 +73,16 @@ def pool(
     least = -np.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
     start, combine = (least, lax.max) if kind == "max" else (0, lax.add)
     y: Array = lax.reduce_window(x, np.array(start, x.dtype), combine, sizes, strides, pads, None, dilations)
+    if kind == "max" and jnp.issubdtype(x.dtype, jnp.floating):  # JAX before 0.12 may lose a NaN on a CPU
+        sums = pool("sum", abs(lax.stop_gradient(x)), window, stride, padding, dilation)
+        return jnp.where(jnp.isnan(sums), np.nan, y)
     return y
+
+
+def extreme(kind: str, x: Array, axis: Steps, keepdims: bool = False) -> Array:
+    """The "max" or "min" along axes. It keeps a NaN, which JAX before 0.12 may lose on a CPU."""
+    y = getattr(x, kind)(axis, keepdims=keepdims, initial=-np.inf if kind == "max" else np.inf)
+    return jnp.where(jnp.isnan(abs(x).sum(axis, keepdims=keepdims)), np.nan, y)
 
 
 def standardize(x: Array, eps: float, axis: Steps = -1) -> Array:

@@ -74,8 +74,10 @@ class _Size:
 class Speller:
     """Spells one graph. A term may have a smaller shape than its value, to which it would broadcast."""
 
-    def __init__(self, script: Script, graph: Graph, inputs: Iterable[Value]) -> None:
-        self.script, self.graph = script, graph
+    def __init__(
+        self, script: Script, graph: Graph, inputs: Iterable[Value], has_params: bool = True
+    ) -> None:
+        self.script, self.graph, self._has_params = script, graph, has_params
         self._terms = dict(zip(graph.inputs, inputs, strict=True))
         self._inputs, self._whole = set(graph.inputs), dict[Value, Value]()
         for node in graph.nodes:
@@ -188,7 +190,7 @@ class Speller:
 
     def is_stored(self, x: Value) -> bool:
         """Whether `x` is a weight, or moves one that has no other use, so the params can hold it so."""
-        if isinstance(x.op, core.Reshape) and only_ones(x, x.inputs[0]):
+        if not self._has_params or (isinstance(x.op, core.Reshape) and only_ones(x, x.inputs[0])):
             return False
         while self.is_made(x) and isinstance(x.op, _MOVES) and self.is_inner(x.inputs[0]):
             if not core.is_static(x.shape):

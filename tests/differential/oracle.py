@@ -95,10 +95,18 @@ def assert_same(got, cases):
     """`got` has the outputs of all the cases. Types may differ only as they do with x64 off."""
     expected = [(case, *pair) for case in cases for pair in zip(case.expected, case.allowed, strict=True)]
     for a, (case, b, errors) in zip(map(np.asarray, got), expected, strict=True):
-        assert a.shape == b.shape, f"the shape is {a.shape}, not {b.shape}"
-        assert a.dtype in (b.dtype, jax.dtypes.canonicalize_dtype(b.dtype)), f"{a.dtype} is not {b.dtype}"
-        if a.dtype.kind == "f":
-            a = _with_skipped_nans(a, case) if case.may_skip_nan else a
-            assert_within(a.astype(float), b.astype(float), errors)
-        elif not np.array_equal(a, b):
-            np.testing.assert_array_equal(a, b)
+        try:
+            _assert_output(a, b, errors, case)
+        except AssertionError as error:
+            error.add_note(str(case) if cases[1:] else "")  # it may fail only beside the others
+            raise
+
+
+def _assert_output(a, b, errors, case):
+    assert a.shape == b.shape, f"the shape is {a.shape}, not {b.shape}"
+    assert a.dtype in (b.dtype, jax.dtypes.canonicalize_dtype(b.dtype)), f"{a.dtype} is not {b.dtype}"
+    if a.dtype.kind == "f":
+        a = _with_skipped_nans(a, case) if case.may_skip_nan else a
+        assert_within(a.astype(float), b.astype(float), errors)
+    elif not np.array_equal(a, b):
+        np.testing.assert_array_equal(a, b)

@@ -123,10 +123,19 @@ def as_source(cases):
     assert_same([y.astype(jax.dtypes.canonicalize_dtype(y.dtype)) for y in results], cases)
 
 
+def _has_rank_by_size(case):
+    """Whether a Squeeze without axes drops a free axis. Its program has the rank that the bounds give."""
+    node = case.nodes[-1]
+    if node.op_type != "Squeeze" or node.input[1:] or node.attribute or node.input[0] not in case.inputs:
+        return False
+    sizes = zip(case.declared[node.input[0]], case.inputs[node.input[0]].shape, strict=True)
+    return any(isinstance(declared, str) and size == 1 for declared, size in sizes)
+
+
 def _without_unpaddable(check, cases, reason):
     """Halves the pack, down to the cases that cannot be padded. Those must have a known reason."""
     if len(cases) == 1:
-        assert re.search("|".join(_UNPADDABLE), reason), reason
+        assert re.search("|".join(_UNPADDABLE), reason) or _has_rank_by_size(cases[0]), reason
     else:
         check(cases[: len(cases) // 2])
         check(cases[len(cases) // 2 :])

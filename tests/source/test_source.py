@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import jax
+import numpy as np
 import pytest
 
 import onnx2jax
@@ -96,3 +97,18 @@ def test_a_refusal_names_the_node_and_leaves_old_files(tmp_path):
     assert [x.read_text() for x in tmp_path.iterdir()] == ["mine"]
     model.cut(outputs=["h"]).save(path)
     assert (tmp_path / "net.npz").exists() and "def apply" in path.read_text()
+
+
+def test_a_maximum_keeps_a_nan():
+    x = normal(1, 1100, 4)
+    x[0, ::100, 1] = np.nan
+    text = "y = ReduceMax(x, last) z = MaxPool<kernel_shape=[4]>(x)"
+    net = written(onnx2jax.load(build(text, {"x": x}, {"last": [-1]}, outputs="y z")))
+    for got in jax.jit(net.apply)(net.load_params(), x):
+        assert_close(got, x.max(-1, keepdims=True))
+
+
+def test_a_size_that_a_table_decides():
+    mask, x = np.arange(40) % 3 > 0, normal(45)
+    net = written(onnx2jax.load(build("y = Compress(x, mask)", {"x": x}, {"mask": mask})))
+    assert_close(net.apply(net.load_params(), x), x[:40][mask])

@@ -41,7 +41,11 @@ class Stretch:
 
     def is_copy(self) -> Value | None:
         """A boolean scalar that is true if the axis stays as it is, where only run time can tell that."""
-        if self.transform in (CROP, "tf_half_pixel_for_nn") or known(self.scale) is not None:
+        if self.transform == CROP:
+            (start, end), same_size = self.region, core.equal(core.constant(self.length), self.size)
+            facts = core.equal(start, 0), core.equal(end, 1), same_size
+            return None if any(known(x) == 0 for x in facts) else facts[0] & facts[1] & facts[2]
+        if self.transform == "tf_half_pixel_for_nn" or known(self.scale) is not None:
             return self.copied
         return self.unless_copied(core.equal(self.scale, 1), True)
 

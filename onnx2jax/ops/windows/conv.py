@@ -32,6 +32,8 @@ def add_bias(y: Value, b: Value | None) -> Value:
 
 
 def _convolve(x: Value, w: Value, axes: Sequence[Window], group: int, transposed: bool = False) -> Value:
+    for i, axis in enumerate(axes, start=2):  # a window with padding in it would carry a NaN too far
+        w = core.narrow(w, i, 0, axis.taps) if isinstance(w.shape[i], core.Dim) else w
     if group < 1:
         raise InvalidModelError(f"group is {group}, but must be at least 1")
     y = core.conv(

@@ -124,3 +124,11 @@ def test_bad_targets(arguments, error, message):
     constants = {"s": f32([2]), "z": [4], "n": f32([-1]), "long": [4, 4]}
     with pytest.raises(error, match=message):
         onnx2jax.load(build(f"y = Resize({arguments})", {"x": normal(2)}, constants))
+
+
+def test_a_nan_stays_in_its_channel_under_a_traced_region():
+    x, roi = normal(1, 2, 4, 4), f32([0, 0, 0, 0.25, 1, 1, 0.5, 1])
+    x[0, 1] = np.nan
+    text = 'y = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize">(x, roi, "", n)'
+    model = onnx2jax.load(build(text, {"x": x, "roi": roi}, {"n": [1, 2, 3, 3]}))
+    assert np.isnan(model(x, roi)).sum((0, 2, 3)).tolist() == [0, 9]

@@ -1,8 +1,10 @@
+import jax
 import numpy as np
 import pytest
 
 import onnx2jax
-from tests.models import build, check, f32, normal, reference
+from tests.models import assert_close, build, check, f32, normal, onnxruntime, reference
+from tests.padded import cropped, poisoned
 
 
 @pytest.mark.parametrize(
@@ -62,3 +64,24 @@ def test_operands_that_do_not_fit(w, b, message):
     constants = {"w": normal(*w), "b": np.zeros(b, np.float32)}
     with pytest.raises(onnx2jax.ShapeError, match=message):
         onnx2jax.load(build("y = Conv(x, w, b)", {"x": normal(1, 3, 5)}, constants, symbolic=False))
+
+
+def test_two_taps_with_a_stride_of_two_beside_a_long_kernel():
+    text, weights = "y = ConvTranspose<strides=[2,2], pads=[0,1,0,1]>(x, w)", {"w": normal(1, 2, 5, 2)}
+    model = build(text, {"x": (x := normal(1, 1, 2, 3))}, weights)
+    assert_close(onnx2jax.load(model, optimize=False)(x), onnxruntime(model, {"x": x})[0])
+
+
+def test_the_gradient_of_two_taps_with_a_stride_of_two():
+    x, weights = normal(1, 2, 6, 4), {"w": normal(2, 2, 5, 2)}
+    proto = build("y = Conv<strides=[2,2], pads=[0,1,0,1]>(x, w)", {"x": x}, weights)
+    plain, fast = (onnx2jax.load(proto, optimize=flag) for flag in (False, True))
+    assert_close(jax.jit(jax.grad(lambda x: plain(x).sum()))(x), jax.grad(lambda x: fast(x).sum())(x))
+
+
+@pytest.mark.parametrize("operator", ["Conv", "ConvTranspose"])
+def test_a_padded_kernel_keeps_a_nan_in_its_windows(operator):
+    x, w = f32([[[1, 2, 3, np.nan, 5, 6, 7]]]), normal(1, 1, 2)
+    model = build(f"y = {operator}<kernel_shape=[2]>(x, w)", {"x": x, "w": w})
+    padded = onnx2jax.load(model).padded(x, poisoned(w, {2: 4}))
+    assert_close(cropped(padded), onnxruntime(model, {"x": x, "w": w})[0])
