@@ -110,8 +110,10 @@ def _reduce(op: core.Reduce, s: Speller, y: Value, x: Value) -> Terms:
 
 @spell.register
 def _arg_reduce(op: core.ArgReduce, s: Speller, y: Value, x: Value) -> Terms:
-    # JAX cannot lower one with a 64-bit result under a `jit` that has those types off.
+    # JAX cannot lower one with a 64-bit operand or result under a `jit` that has those types off.
     widened = "" if (dtype := s.dtype(op.dtype)) == (narrow := s.dtype(dtypes.INT32)) else f".astype({dtype})"
+    if s.held(x.dtype).itemsize == 8:
+        return call(s, y, f'first_extreme("{op.name}", {{0}}, {op.axis}){widened}', x)
     return call(s, y, f"lax.arg{op.name}({{0}}, {op.axis}, {narrow}){widened}", x)
 
 

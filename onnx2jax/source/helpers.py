@@ -85,6 +85,12 @@ def extreme(kind: str, x: Array, axis: Steps, keepdims: bool = False) -> Array:
     return jnp.where(jnp.isnan(abs(x).sum(axis, keepdims=keepdims)), np.nan, y)
 
 
+def first_extreme(kind: str, x: Array, axis: int) -> Array:
+    """Where the first NaN is, or else the first "max" or "min". Unlike `lax.argmax`, it takes 64 bits."""
+    is_best, is_nan = x == getattr(x, kind)(axis, keepdims=True), jnp.isnan(x)
+    return lax.argmax(jnp.where(is_nan.any(axis, keepdims=True), is_nan, is_best), axis, jnp.int32)
+
+
 def standardize(x: Array, eps: float, axis: Steps = -1) -> Array:
     centred = x - x.mean(axis, keepdims=True)
     return centred * lax.rsqrt((centred**2).mean(axis, keepdims=True) + eps)

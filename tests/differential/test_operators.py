@@ -35,6 +35,7 @@ def test_operators_match_the_oracle_however_they_are_run(check, tally, seed):
     verify(check, MAKERS, seed, tally)
 
 
+@pytest.mark.as_users
 @pytest.mark.parametrize("check", [properties.directly, properties.all_constant, properties.none_constant])
 def test_casts_to_narrow_floats_match_the_oracle(check, tally, seed):
     """Fast compilation gets some of these wrong."""

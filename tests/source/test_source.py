@@ -112,3 +112,9 @@ def test_a_size_that_a_table_decides():
     mask, x = np.arange(40) % 3 > 0, normal(45)
     net = written(onnx2jax.load(build("y = Compress(x, mask)", {"x": x}, {"mask": mask})))
     assert_close(net.apply(net.load_params(), x), x[:40][mask])
+
+
+def test_the_argmin_of_doubles_under_jit():
+    x = f32([[3, 1, 1], [2, np.nan, 0]])
+    net = written(onnx2jax.load(build("d = Cast<to=11>(x) e = Exp(d) y = ArgMin<axis=1>(e)", {"x": x})))
+    assert jax.jit(net.apply)(net.load_params(), x).tolist() == [[1], [1]]
