@@ -123,9 +123,14 @@ def as_source(cases):
     assert_same([y.astype(jax.dtypes.canonicalize_dtype(y.dtype)) for y in results], cases)
 
 
-def _has_rank_by_size(case):
-    """Whether a Squeeze without axes drops a free axis. Its program has the rank that the bounds give."""
+def _chooses_by_size(case):
+    """Whether it takes another way than at its bounds, so that a padded result is rightly not valid.
+
+    That is a Squeeze without axes that drops a free axis, or an empty Reshape whose shape is an input.
+    """
     node = case.nodes[-1]
+    if node.op_type == "Reshape":
+        return node.input[1] in case.inputs and not case.expected[0].size
     if node.op_type != "Squeeze" or node.input[1:] or node.attribute or node.input[0] not in case.inputs:
         return False
     sizes = zip(case.declared[node.input[0]], case.inputs[node.input[0]].shape, strict=True)
@@ -135,7 +140,7 @@ def _has_rank_by_size(case):
 def _without_unpaddable(check, cases, reason):
     """Halves the pack, down to the cases that cannot be padded. Those must have a known reason."""
     if len(cases) == 1:
-        assert re.search("|".join(_UNPADDABLE), reason) or _has_rank_by_size(cases[0]), reason
+        assert re.search("|".join(_UNPADDABLE), reason) or _chooses_by_size(cases[0]), reason
     else:
         check(cases[: len(cases) // 2])
         check(cases[len(cases) // 2 :])
