@@ -243,7 +243,7 @@ def _is_step(node: Node, graph: Graph) -> bool:
             return not dtypes.is_float(dtype)
         case core.Unary(name) | core.Binary(name):
             return name in ("floor", "ceil", "round", "sign", "rem")
-    return False
+    return isinstance(node.op, core.ArgReduce | core.TopK | core.Sort)
 
 
 def stored_type(dtype: DType) -> DType:

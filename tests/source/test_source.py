@@ -118,3 +118,10 @@ def test_the_argmin_of_doubles_under_jit():
     x = f32([[3, 1, 1], [2, np.nan, 0]])
     net = written(onnx2jax.load(build("d = Cast<to=11>(x) e = Exp(d) y = ArgMin<axis=1>(e)", {"x": x})))
     assert jax.jit(net.apply)(net.load_params(), x).tolist() == [[1], [1]]
+
+
+def test_whole_quotients_tie_before_an_argmax():
+    x, constants = f32([41, 61, 82, 7]), {"a": f32([-2009, 8540, -2870, -294]), "b": f32(7)}
+    text = "p = Div(a, x) q = Div(p, b) r = Sub(q, z) y = ArgMax(r)"
+    net = written(onnx2jax.load(build(text, {"x": x, "z": (z := f32([-7, 20, -5, -6]))}, constants)))
+    assert jax.jit(net.apply)(net.load_params(), x, z).tolist() == [0]
