@@ -218,9 +218,10 @@ def _reshape(op: core.Reshape, s: Speller, y: Value, x: Value) -> Terms:
     )
     while min(len(old), len(new)) > start + 1 and old[-1] == new[-1]:
         del old[-1], new[-1]
-    if len(new) == start + 1 < len(old):
+    has_elements = 0 not in y.shape  # or else the axes in between need not have the same product
+    if len(new) == start + 1 < len(old) and has_elements:
         template = f"lax.collapse({{0}}, {start}{f', {len(old)}' * (len(old) < x.rank)})"
-    elif len(old) == start + 1 < len(new) and 0 not in new and new[start] != 1:
+    elif len(old) == start + 1 < len(new) and has_elements and new[start] != 1:
         sizes = ", ".join(s.size(n, operands) for n in new[start + 1 :])
         template = f"split_axis({{0}}, {-1 if start == x.rank - 1 else start}, {sizes})"
     else:

@@ -125,3 +125,9 @@ def test_whole_quotients_tie_before_an_argmax():
     text = "p = Div(a, x) q = Div(p, b) r = Sub(q, z) y = ArgMax(r)"
     net = written(onnx2jax.load(build(text, {"x": x, "z": (z := f32([-7, 20, -5, -6]))}, constants)))
     assert jax.jit(net.apply)(net.load_params(), x, z).tolist() == [0]
+
+
+def test_an_empty_tile():
+    x = normal(2, 1, 3)
+    net = written(onnx2jax.load(build("y = Tile(x, n)", {"x": x}, {"n": [0, 2, 1]}, symbolic=False)))
+    assert net.apply(net.load_params(), x).shape == (0, 2, 3)
