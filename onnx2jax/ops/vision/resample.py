@@ -45,7 +45,7 @@ class Stretch:
             (start, end), same_size = self.region, core.equal(core.constant(self.length), self.size)
             facts = core.equal(start, 0), core.equal(end, 1), same_size
             return None if any(known(x) == 0 for x in facts) else facts[0] & facts[1] & facts[2]
-        if self.transform == "tf_half_pixel_for_nn" or known(self.scale) is not None:
+        if known(self.scale) is not None:
             return self.copied
         return self.unless_copied(core.equal(self.scale, 1), True)
 
@@ -73,8 +73,8 @@ class Stretch:
                 return core.where(several, spread, 0.5 * (start + end) * last)
         centres = (i + 0.5) / self.scale
         match self.transform:
-            case "tf_half_pixel_for_nn":
-                return centres
+            case "tf_half_pixel_for_nn":  # an axis with a scale of 1 stays as it is, as under all others
+                return core.where(core.equal(self.scale, 1), i, centres)
             case "pytorch_half_pixel":
                 return core.where(several, centres - 0.5, 0)
             case "half_pixel_symmetric":

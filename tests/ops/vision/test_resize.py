@@ -4,6 +4,7 @@ import pytest
 
 import onnx2jax
 from tests.models import assert_close, build, check, f32, normal, onnxruntime, reference
+from tests.padded import check_padded
 
 CROP = 'coordinate_transformation_mode="tf_crop_and_resize"'
 
@@ -132,3 +133,11 @@ def test_a_nan_stays_in_its_channel_under_a_traced_region():
     text = 'y = Resize<mode="linear", coordinate_transformation_mode="tf_crop_and_resize">(x, roi, "", n)'
     model = onnx2jax.load(build(text, {"x": x, "roi": roi}, {"n": [1, 2, 3, 3]}))
     assert np.isnan(model(x, roi)).sum((0, 2, 3)).tolist() == [0, 9]
+
+
+@pytest.mark.parametrize("mode", ["linear", "nearest"])
+def test_a_padded_axis_that_keeps_its_size_is_not_shifted(mode):
+    options = f'mode="{mode}", coordinate_transformation_mode="tf_half_pixel_for_nn", nearest_mode="ceil"'
+    x, constants = normal(4, 6), {"none": f32([]), "n": [4, 2]}
+    model = build(f"y = Resize<{options}>(x, none, none, n)", {"x": x}, constants, opset=12)
+    check_padded(model, {"x": x}, {"x": {0: 6}})
