@@ -21,7 +21,7 @@ class _Entry(NamedTuple):
 
 
 class StoredProgram:
-    """Stands in for a jitted function on the default device. `source` gives that, and its graph."""
+    """A jitted function's executables for the default device. `source` gives the function and its graph."""
 
     def __init__(self, key: Hashable, source: Callable[[], tuple[jax.stages.Wrapped, Graph]]) -> None:
         self._key, self._source = key, source

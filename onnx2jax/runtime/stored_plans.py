@@ -9,7 +9,7 @@ from onnx2jax.core import Graph
 from onnx2jax.core.graph import next_serial
 from onnx2jax.lowering import disk
 from onnx2jax.runtime.inputs import Signature
-from onnx2jax.runtime.plan import Ending, Position, Step, add_to_plan
+from onnx2jax.runtime.plan import Ending, Position, Step, add_to_plan, following
 from onnx2jax.runtime.program import Program
 
 _MAX_STEPS = 64  # a longer path is a loop's, which other data would soon leave
@@ -21,7 +21,7 @@ def recall_plan(program: Program, signature: Signature, plan: Callable[[], Path]
     """Adds an earlier process's path to the program's plans. With none, it stores what `plan` gives."""
     key = program.digest, program.types, signature, program.options.context
     stored = disk.remembered(lambda: key, lambda: _packed(plan()))
-    if stored is None or program.store.plans.get(signature) is not None:
+    if stored is None or following(program.store, signature) is not None:
         return
     nodes, (steps, ending) = pickle.loads(stored)
     for node in nodes:

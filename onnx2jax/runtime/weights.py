@@ -51,7 +51,7 @@ def to_leaf(
         array = array.astype(types.edge_dtype(float_type))
     is_double = array.dtype.kind in "fc" and types.is_wide(array.dtype)
     if is_double and float_type == dtypes.FLOAT32 and not jax.enable_x64.value:
-        return read_only(array.copy())
+        return read_only(array)
     held = array if is_double else array.astype(types.edge_dtype(array.dtype), copy=False)
     with jax.core.eval_context(), jax.enable_x64(is_double or jax.enable_x64.value):
         leaf: jax.Array = jax.device_put(held, sharding)

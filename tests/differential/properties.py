@@ -140,7 +140,8 @@ def _chooses_by_size(case):
 def _without_unpaddable(check, cases, reason):
     """Halves the pack, down to the cases that cannot be padded. Those must have a known reason."""
     if len(cases) == 1:
-        assert re.search("|".join(_UNPADDABLE), reason) or _chooses_by_size(cases[0]), reason
+        is_rightly_invalid = reason == "it is not valid" and _chooses_by_size(cases[0])
+        assert is_rightly_invalid or re.search("|".join(_UNPADDABLE), reason), reason
     else:
         check(cases[: len(cases) // 2])
         check(cases[len(cases) // 2 :])

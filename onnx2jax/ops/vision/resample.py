@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from onnx2jax import core
 from onnx2jax.core import Operand, Size, Value
+from onnx2jax.ops.control.subgraph import all_hold
 from onnx2jax.ops.vision.interpolation import REACH, Tap, clamped_index, filter_weight, is_within, neighbours
 
 CROP = "tf_crop_and_resize"
@@ -44,7 +45,7 @@ class Stretch:
         if self.transform == CROP:
             (start, end), same_size = self.region, core.equal(core.constant(self.length), self.size)
             facts = core.equal(start, 0), core.equal(end, 1), same_size
-            return None if any(known(x) == 0 for x in facts) else facts[0] & facts[1] & facts[2]
+            return None if any(known(x) == 0 for x in facts) else all_hold(facts)
         if known(self.scale) is not None:
             return self.copied
         return self.unless_copied(core.equal(self.scale, 1), True)

@@ -17,7 +17,7 @@ def look_up_in_panels(node: Node, site: Site) -> Value | None:
                 return None
             (rows, depth), width = core.static(table.shape), int(panels.shape[3])
             index = core.unsqueeze(core.convert(core.clip(index, -1, rows), INT32), -1)
-            # The last panel overlaps the one before it. An index out of range gets a column that is.
+            # The last panel overlaps the one before it. A bad index gives a place that is out of range too.
             panel = index / width
             column = index - core.minimum(panel * width, rows - width)
             places = core.broadcast_together(panel, core.iota(depth, INT32), column)
