@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import jax
 import numpy as np
@@ -42,19 +42,35 @@ def _checksum(name: str, content: bytes) -> bytes:
     return hashlib.blake2b(content, digest_size=_CHECKSUM, key=name.encode()).digest()
 
 
+def _path(key: object) -> Path | None:
+    root = folder()
+    return root and root / hashlib.blake2b(repr((_versions(), key)).encode(), digest_size=20).hexdigest()
+
+
+def recalled(key: object) -> Any:
+    """The entry that an earlier process kept under this key, or None. Keys are compared as text."""
+    if path := _path(key):
+        with suppress(OSError):
+            stored = path.read_bytes()
+            if stored[:_CHECKSUM] == _checksum(path.name, content := stored[_CHECKSUM:]):
+                return pickle.loads(content)
+    return None
+
+
+def keep(key: object, entry: object) -> None:
+    """Stores an entry for later processes, if there is a folder."""
+    if path := _path(key):
+        with suppress(OSError):  # a full or read-only folder costs only time
+            _write(path, pickle.dumps(entry))
+
+
 def remembered(key: Callable[[], object], make: Callable[[], _Entry]) -> _Entry:
-    """The entry that an earlier process made for this key, or else a new one. Keys are compared as text."""
-    if (root := folder()) is None:
+    """The entry that an earlier process made for this key, or else a new one."""
+    if folder() is None:
         return make()
-    path = root / hashlib.blake2b(repr((_versions(), key())).encode(), digest_size=20).hexdigest()
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:_CHECKSUM] == _checksum(path.name, content := stored[_CHECKSUM:]):
-            return cast(_Entry, pickle.loads(content))
-    entry = make()
-    with suppress(OSError):  # a full or read-only folder costs only time
-        _write(path, pickle.dumps(entry))
-    return entry
+    if (entry := recalled(name := key())) is None:
+        keep(name, entry := make())
+    return cast(_Entry, entry)
 
 
 def _write(path: Path, content: bytes) -> None:

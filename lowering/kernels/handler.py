@@ -14,13 +14,15 @@ from onnx2jax.lowering.kernels.records import Record, item
 from onnx2jax.lowering.kernels.threads import call_xla
 
 MAX_BUFFERS = 128
+COMING = 1  # stands for the address of code that is still being compiled
+_NAP = 500  # microseconds between two looks for that code
 _MISSING = (
     "the program calls a kernel that this process has not made: compile it here, or load with kernels=False"
 )
 
 
 class Entry(ctypes.Structure):
-    """A kernel in the list that starts at `first`. Its `run` is 0 while it has no code."""
+    """A kernel in the list that starts at `first`. Its `run` is an address, COMING, or 0 for no code."""
 
     _fields_ = tuple((name, c_int64) for name in ("next", "digest", "users", "run"))
 
@@ -80,7 +82,11 @@ def _execute() -> str:
     """Calls run(frame, buffers, share). The buffers are the operands, then the results, then the scratch."""
     code = Code("execute", 1)
     frame = _frame(code)
-    run = Record(Entry, _state(frame, "State_Get", code.integer(0))["state"]).peek("run")
+    entry = Record(Entry, _state(frame, "State_Get", code.integer(0))["state"])
+    with code.repeat() as again:
+        again.append(code.equal(run := entry.peek("run"), COMING))
+        with code.when(again[0]):
+            code.invoke(code.address_of("usleep"), _NAP)
     _fail_if_zero(frame, run)
     buffers, start = code.stack(8 * MAX_BUFFERS), code.integer(0)
     for name, kind in (("args", ffi.Args), ("rets", ffi.Rets)):
@@ -92,13 +98,12 @@ def _execute() -> str:
     return code.text()
 
 
-def module() -> str:
-    return "\n".join(
-        [
-            "@first = global i64 0",
-            "@type_id = global i64 0",
-            f'@missing = constant [{len(_MISSING) + 1} x i8] c"{_MISSING}\\00"',
-            *threads.functions(),
-            *(_instantiate(), _release(), _execute()),
-        ]
-    )
+def definitions() -> list[str]:
+    return [
+        "declare i32 @usleep(i32)",
+        "@first = global i64 0",
+        "@type_id = global i64 0",
+        f'@missing = constant [{len(_MISSING) + 1} x i8] c"{_MISSING}\\00"',
+        *threads.functions(),
+        *(_instantiate(), _release(), _execute()),
+    ]

@@ -8,9 +8,9 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, MutableSequence, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import reduce
-from typing import TypeAlias, TypeVar
+from typing import Self, TypeAlias, TypeVar
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +23,12 @@ class Term:
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
+
+    def named(self, name: str) -> Self:
+        """A value of the same kind. This is `dataclasses.replace`, at a third of its time."""
+        term = object.__new__(type(self))
+        vars(term).update(vars(self), name=name)
+        return term
 
 
 _Term = TypeVar("_Term", bound=Term)
@@ -135,7 +141,7 @@ class Code:
         """The result of an instruction, which has the type of `model`."""
         name = self._fresh("%t")
         self.do(f"{name} = {instruction}")
-        return replace(model, name=name)
+        return model.named(name)
 
     def call(self, model: _Term, function: str, *arguments: Term) -> _Term:
         if function.startswith("@llvm.x86"):  # LLVM upgrades a declaration whose types it has since changed
@@ -201,7 +207,7 @@ class Code:
         self._begin(body)
         first = [x for carry in carries for x in carry]
         for carry in carries:
-            carry[:] = [replace(x, name=self._fresh("%t")) for x in carry]
+            carry[:] = [x.named(self._fresh("%t")) for x in carry]
         current, hole = [x for carry in carries for x in carry], f"; {body}"
         self.do(hole)
         yield again

@@ -29,13 +29,13 @@ def offset(runs: Runs, index: Index) -> Index:
 class Task(Code):
     """The function for the task number `index`. Tasks run in any order, and at the same time."""
 
-    def __init__(self, kernel: Kernel, operands: int) -> None:
-        super().__init__("task", 3, kernel.processor.lanes)
+    def __init__(self, kernel: Kernel, operands: int, name: str) -> None:
+        super().__init__(name, 3, kernel.processor.lanes)
         self.processor, self.operands, self.results = kernel.processor, operands, kernel.results
         buffers, self.index, worker = self.parameters
         *self._buffers, scratch = (item(buffers, i).read() for i in range(operands + len(kernel.results) + 1))
         self.scratch_bytes = self.zero_bytes = 0
-        self._scratch = scratch + worker * item(self.address_of("scratch_bytes"), 0).read()
+        self._scratch = scratch + worker * item(self.address_of(f"{name}.scratch"), 0).read()
 
     def buffer(self, operand: int, dtype: DType) -> Pointer:
         return Pointer.at(self._buffers[operand if operand >= 0 else self.operands + RESULT - operand], dtype)
@@ -65,18 +65,15 @@ class Task(Code):
     def zeros(self, count: int) -> Pointer:
         """So many zeros, which stand for a pixel of padding."""
         self.zero_bytes = max(self.zero_bytes, 4 * count)
-        return Pointer.at(self.address_of("zeros"))
+        return Pointer.at(self.address_of(f"{self.name}.zeros"))
 
 
 class Plan:
-    """Collects a kernel's task, and writes the module whose `run` shares it out."""
+    """Collects a kernel's task, and writes the function `name`, which shares it out."""
 
-    def __init__(self, kernel: Kernel, operands: int) -> None:
-        self._task, self._count, self._cores = (
-            Task(kernel, operands),
-            0,
-            min(kernel.processor.cores, MAX_WORKERS),
-        )
+    def __init__(self, kernel: Kernel, operands: int, name: str) -> None:
+        self._name, self._task, self._count = name, Task(kernel, operands, f"{name}.task"), 0
+        self._cores = min(kernel.processor.cores, MAX_WORKERS)
 
     def wanted_tasks(self, work: float) -> int:
         """Into how many tasks so many vector operations are best split."""
@@ -96,22 +93,20 @@ class Plan:
     def scratch_bytes(self) -> int:
         return self._task.scratch_bytes * self._workers
 
-    def module(self) -> str:
-        run, task = Code("run", 3), self._task
+    def definitions(self) -> list[str]:
+        run, task = Code(self._name, 3), self._task
         frame, buffers, share = run.parameters
         for i, y in enumerate(task.results):
             if (size := math.prod(static(y.shape)) * y.dtype.itemsize) >= _HUGE:
                 # A new mapping of small pages would fault on each of them, on every call.
                 start = item(buffers, task.operands + i).read()
                 run.invoke(run.address_of("madvise"), start - start % mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
-        run.invoke(share, frame, buffers, run.address_of("task"), self._count, self._workers)
-        return "\n".join(
-            [
-                f"@scratch_bytes = private constant i64 {task.scratch_bytes}",
-                f"@zeros = private constant [{task.zero_bytes} x i8] zeroinitializer, align {LINE}",
-                "declare i32 @madvise(ptr, i64, i32)",
-                *task.declarations,
-                task.text(),
-                run.text(),
-            ]
-        )
+        run.invoke(share, frame, buffers, run.address_of(task.name), self._count, self._workers)
+        return [
+            f"@{task.name}.scratch = private constant i64 {task.scratch_bytes}",
+            f"@{task.name}.zeros = private constant [{task.zero_bytes} x i8] zeroinitializer, align {LINE}",
+            "declare i32 @madvise(ptr, i64, i32)",
+            *sorted(task.declarations),
+            task.text(),
+            run.text(),
+        ]

@@ -50,15 +50,12 @@ def _run(*operands: jax.Array, op: Kernel) -> Sequence[jax.Array]:
 
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Kernel) -> Any:
-    from onnx2jax.lowering.kernels import machine_code
+    from onnx2jax.lowering.kernels import library
 
-    lease = machine_code.lease(op, len(operands))
+    lease = library.lease(op, len(operands))
     ctx.module_context.add_keepalive(lease)
-    scratch = jax.core.ShapedArray((lease.scratch,), np.uint8)
-    call = jax.ffi.ffi_lowering(machine_code.TARGET)
-    return call(ctx.replace(avals_out=[*ctx.avals_out, scratch]), *operands, digest=np.int64(lease.digest))[
-        :-1
-    ]
+    ctx = ctx.replace(avals_out=[*ctx.avals_out, jax.core.ShapedArray((lease.scratch,), np.uint8)])
+    return jax.ffi.ffi_lowering(library.TARGET)(ctx, *operands, digest=np.int64(lease.digest))[:-1]
 
 
 def _batch(

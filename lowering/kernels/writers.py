@@ -19,7 +19,7 @@ _WRITERS: Mapping[type[ops.Kernel], Callable[[Any, Plan], None]] = {
 }
 
 
-def planned(kernel: ops.Kernel, operands: int) -> Plan:
-    plan = Plan(kernel, operands)
+def planned(kernel: ops.Kernel, operands: int, name: str) -> Plan:
+    plan = Plan(kernel, operands, name)
     _WRITERS[type(kernel)](kernel, plan)
     return plan

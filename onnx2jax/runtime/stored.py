@@ -58,7 +58,7 @@ class StoredProgram:
             return fresh[0], None
         leases = []
         if entry.kernels:
-            from onnx2jax.lowering.kernels.machine_code import lease
+            from onnx2jax.lowering.kernels.library import lease
 
             leases = [lease(*call) for call in entry.kernels]
         trees = jax.tree.structure(((0,) * len(arrays), {})), jax.tree.structure([0] * entry.results)

@@ -55,8 +55,11 @@ def _run_fenced(op, *operands):
             _WORDS(*[ctypes.c_int64] * 3)(task)(buffers, index, index % workers)
         return 0
 
-    plan, runs = planned(op, len(operands)), []
-    engine, callback = linked(compiled(plan.module(), op.processor)), _WORDS(*[ctypes.c_int64] * 5)(share)
+    plan, runs = planned(op, len(operands), "run"), []
+    engine, callback = (
+        linked(compiled(plan.definitions(), op.processor)),
+        _WORDS(*[ctypes.c_int64] * 5)(share),
+    )
     given = [np.frombuffer(np.asarray(x).tobytes(), np.uint8) for x in operands]
     sizes = [
         *map(len, given),

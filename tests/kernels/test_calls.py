@@ -124,7 +124,7 @@ def mappings():
 
 def test_loads_and_deletes_leave_no_code_behind(request):
     """`make fuzz` makes 1,000 of them."""
-    from onnx2jax.lowering.kernels import machine_code
+    from onnx2jax.lowering.kernels.library import library
 
     def cycle(columns):
         proto, x, want = layer(8, columns)
@@ -133,9 +133,9 @@ def test_loads_and_deletes_leave_no_code_behind(request):
 
     count = 10 * request.config.getoption("rounds")
     list(map(cycle, range(16, 22)))
-    before, held = mappings(), len(machine_code.library().code)
+    before, held = mappings(), len(library().code)
     list(map(cycle, range(22, 22 + count)))
-    assert len(machine_code.library().code) <= held + 1
+    assert len(library().code) <= held + 1
     assert (mappings() - before < [60, 2**25 + 2**15 * count]).all()
 
 

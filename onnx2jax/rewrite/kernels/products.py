@@ -30,10 +30,8 @@ from onnx2jax.rewrite.rules import Site
 _FEW_CHANNELS = 8  # an image with no more is read in whatever layout it has
 _MAX_TAPS = 1024  # each has an address for every row of a task
 _MAX_ACROSS, _MAX_EDGE = 31, 32  # a depthwise line's taps and padding, which its code spells out
-_WINOGRAD_CHANNELS, _WINOGRAD_PATCHES = (
-    16,
-    12,
-)  # with fewer, its transforms or its larger weights cost too much
+# With fewer, Winograd's transforms or its larger weights cost too much.
+_WINOGRAD_CHANNELS, _WINOGRAD_PATCHES = 16, 12
 
 
 @dataclass(frozen=True)
