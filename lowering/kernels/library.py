@@ -11,6 +11,7 @@ import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from typing import NamedTuple
@@ -175,7 +176,7 @@ _LOCK = threading.Lock()
 library = cache(Library)
 
 
-def lease(kernel: Kernel, operands: int) -> Lease:
-    """Has a kernel's code made, unless it exists."""
+def leases(calls: Iterable[tuple[Kernel, int]]) -> list[Lease]:
+    """Has the code made of those kernels that have none. Each comes with the number of its operands."""
     with _LOCK:
-        return library().lease(kernel, operands)
+        return [library().lease(*call) for call in calls]

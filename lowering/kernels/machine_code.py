@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable
 from functools import cache
+from typing import TypeAlias
 
 import llvmlite.binding as llvm
 
 from onnx2jax.core.kernels.ops import Processor
 
 PLAIN = Processor(8, False, 1)
-Engine = llvm.ExecutionEngine
+Engine: TypeAlias = llvm.ExecutionEngine
 
 
 def _machine(processor: Processor) -> llvm.TargetMachine:

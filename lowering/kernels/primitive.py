@@ -1,4 +1,4 @@
-"""The JAX primitive of a kernel. LLVM is imported, and the code is made, only when a program is lowered.
+"""The JAX primitive of a kernel. LLVM is imported only when the first kernel needs its code.
 
 It has no derivative. Derivatives, exports and other platforms get a graph that has no kernels.
 """
@@ -22,6 +22,20 @@ from onnx2jax.lowering.context import Context, Lowered, lower
 _Part = TypeVar("_Part")
 _primitive = Primitive("kernel")
 _primitive.multiple_results = True
+
+
+def kernel_calls(graph: core.Graph) -> list[tuple[Kernel, int]]:
+    """The distinct kernels of a graph, each with the number of its operands."""
+    return list({(x.op, len(x.inputs)): None for x in graph.all_nodes() if isinstance(x.op, Kernel)})
+
+
+def order_code(calls: Sequence[tuple[Kernel, int]]) -> object:
+    """Starts to make the code of some kernels, which lasts at least as long as the result."""
+    if not calls:
+        return None
+    from onnx2jax.lowering.kernels.library import leases
+
+    return leases(calls)
 
 
 @lower.register
@@ -52,7 +66,7 @@ def _run(*operands: jax.Array, op: Kernel) -> Sequence[jax.Array]:
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, op: Kernel) -> Any:
     from onnx2jax.lowering.kernels import library
 
-    lease = library.lease(op, len(operands))
+    (lease,) = library.leases([(op, len(operands))])
     ctx.module_context.add_keepalive(lease)
     ctx = ctx.replace(avals_out=[*ctx.avals_out, jax.core.ShapedArray((lease.scratch,), np.uint8)])
     return jax.ffi.ffi_lowering(library.TARGET)(ctx, *operands, digest=np.int64(lease.digest))[:-1]

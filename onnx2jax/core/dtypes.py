@@ -3,6 +3,7 @@
 import math
 import mmap
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -91,6 +92,7 @@ def at_least_float32(dtype: DType) -> DType:
     return FLOAT64 if dtype == FLOAT64 else FLOAT32
 
 
+@lru_cache(maxsize=64)
 def dtype_name(dtype: DType) -> str:
     return "string" if dtype == STRING else dtype.name
 

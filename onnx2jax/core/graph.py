@@ -90,38 +90,22 @@ class Value:
     `==` is identity: use `core.equal` for elements. A pattern matches it as `Value(op, inputs)`.
     """
 
-    __slots__ = ("data", "node", "type")
+    __slots__ = ("data", "dtype", "inputs", "node", "op", "shape", "type")
     __match_args__ = ("op", "inputs")
     __array_ufunc__ = None  # so that NumPy scalars defer to the reflected operators
 
     def __init__(self, node: Node, type_: TensorType) -> None:
-        self.node = node
-        self.type = type_
+        self.node, self.op, self.inputs = node, node.op, node.inputs
+        self.type, self.dtype, self.shape = type_, type_.dtype, type_.shape
         self.data: Array | None = None
 
     @property
-    def op(self) -> Op:
-        return self.node.op
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return self.node.inputs
-
-    @property
-    def dtype(self) -> DType:
-        return self.type.dtype
-
-    @property
-    def shape(self) -> Shape:
-        return self.type.shape
-
-    @property
     def rank(self) -> int:
-        return len(self.type.shape)
+        return len(self.shape)
 
     @property
     def size(self) -> Size:
-        return product(self.type.shape)
+        return product(self.shape)
 
     def __repr__(self) -> str:
         return repr(self.type)

@@ -14,8 +14,10 @@ from onnx2jax.lowering import Context, disk, evaluate, types
 from onnx2jax.lowering.deferred import Deferred, Use, as_operand
 from onnx2jax.lowering.inference import TwoForms
 from onnx2jax.lowering.kernels import host
+from onnx2jax.lowering.kernels.primitive import kernel_calls, order_code
 from onnx2jax.rewrite.target import CPU, GPU, TPU, Target
 from onnx2jax.runtime import faults
+from onnx2jax.runtime.heap import trim_heap
 from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.options import Options
 from onnx2jax.runtime.prepared import Preparation, expression_keys, to_prepare
@@ -72,6 +74,21 @@ class Variant:
 
         self.flat, self.direct = onnx_model, jax.jit(onnx_model, compiler_options=compiler_options(target))
         self.traced = jax.jit(partial(_onnx_model_traced, graph, context))
+        self._is_compiled = False
+        self._code: object = None
+
+    def order_kernels(self) -> None:
+        """Sets LLVM to work on the direct program's kernels, so that it need not wait for the lowering."""
+        if not self._is_compiled:
+            self._code = order_code(kernel_calls(self.graph))
+
+    def ready_for(self, arrays: Sequence[Tensor]) -> Callable[..., Sequence[jax.Array]]:
+        """The direct program. It is first compiled on its own, so that XLA's memory goes before it runs."""
+        if not (self._is_compiled or getattr(jax.config, "jax_disable_jit", False)):
+            self.direct.lower(*arrays).compile()
+            self._is_compiled = True
+            trim_heap()
+        return self.direct
 
 
 def _onnx_model_traced(
@@ -111,7 +128,7 @@ class Executable:
     def direct(self, target: Target, arrays: Sequence[Tensor]) -> Callable[..., Sequence[jax.Array]]:
         """The program of a direct call on arrays like these: the prepared weights, and then the inputs."""
         stored = self._from_disk(target)
-        return (stored and stored[1].compiled_for(arrays)) or self.variant(target).direct
+        return (stored and stored[1].compiled_for(arrays)) or self.variant(target).ready_for(arrays)
 
     def _from_disk(self, target: Target) -> tuple[Preparation, StoredProgram] | None:
         """What a direct call prepares, and its program, if the disk may keep them."""
@@ -151,17 +168,20 @@ class Executable:
     def _has_gradient(self) -> bool:
         return any(isinstance(node.op, core.Grad) for node in self.graph.all_nodes())
 
-    def bound(self, weights: Weights, inputs: Iterable[object], *, is_direct: bool) -> "Bound":
+    def bound(
+        self, weights: Weights, inputs: Iterable[object], *, is_direct: bool, runs_next: bool = False
+    ) -> "Bound":
         """Picks the likeliest target, and prepares the weights for it.
 
+        `runs_next` says that the direct program is about to run as it is, and not under `vmap`.
         Under a trace only a frozen model gets kernels here. It also gets the weights that derivatives use.
         """
         target = target_of((*inputs, *weights.committed))
         if is_direct:
             target = self.with_kernels(target)
-            preparation = (
-                stored[0] if (stored := self._from_disk(target)) else self.variant(target).preparation
-            )
+            if not (stored := self._from_disk(target)) and runs_next:
+                self.variant(target).order_kernels()
+            preparation = stored[0] if stored else self.variant(target).preparation
             return Bound(weights.prepared(preparation), {}, self, target, is_direct)
         raw, options = weights.raw(self.graph, self.context), self._options
         target = replace(target, is_lean=options.remat is not None or options.product_type is not None)
@@ -275,7 +295,7 @@ def _size(*graphs: Graph) -> int:
 def run_directly(executable: Executable, weights: Weights, inputs: Sequence[Tensor]) -> Results:
     """Runs on concrete arrays. It does so even inside a trace, so that a shape can depend on the results."""
     with jax.core.eval_context():
-        bound = executable.bound(weights, inputs, is_direct=True)
+        bound = executable.bound(weights, inputs, is_direct=True, runs_next=True)
         arrays = [*bound.prepared.values(), *map(types.whole, inputs)]
         return executable.split(executable.direct(bound.target, arrays)(*arrays))
 

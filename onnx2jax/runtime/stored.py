@@ -11,6 +11,8 @@ from onnx2jax.core import Graph
 from onnx2jax.core.kernels.ops import Kernel
 from onnx2jax.lowering import disk
 from onnx2jax.lowering.kernels import host
+from onnx2jax.lowering.kernels.primitive import kernel_calls, order_code
+from onnx2jax.runtime.heap import trim_heap
 from onnx2jax.runtime.inputs import Tensor
 
 
@@ -50,17 +52,13 @@ class StoredProgram:
         def make() -> _Entry:
             function, graph = self._source()
             fresh.append(function.lower(*arrays).compile())
-            calls = {(x.op, len(x.inputs)): None for x in graph.all_nodes() if isinstance(x.op, Kernel)}
-            return _Entry(serialize(fresh[0])[0], len(graph.outputs), list(calls))
+            trim_heap()
+            return _Entry(serialize(fresh[0])[0], len(graph.outputs), kernel_calls(graph))
 
         entry = disk.remembered(lambda: (self._key, kinds, _settings(device)), make)
         if fresh:
             return fresh[0], None
-        leases = []
-        if entry.kernels:
-            from onnx2jax.lowering.kernels.library import lease
-
-            leases = [lease(*call) for call in entry.kernels]
+        leases = order_code(entry.kernels)
         trees = jax.tree.structure(((0,) * len(arrays), {})), jax.tree.structure([0] * entry.results)
         compiled = deserialize_and_load(entry.program, *trees, execution_devices=[device])
         return partial(_call_whole, compiled), leases

@@ -21,7 +21,7 @@ def recall_plan(program: Program, signature: Signature, plan: Callable[[], Path]
     """Adds an earlier process's path to the program's plans. With none, it stores what `plan` gives."""
     key = program.digest, program.types, signature, program.options.context
     stored = disk.remembered(lambda: key, lambda: _packed(plan()))
-    if stored is None or following(program.store, signature) is not None:
+    if not stored or following(program.store, signature) is not None:
         return
     nodes, (steps, ending) = pickle.loads(stored)
     for node in nodes:
@@ -32,14 +32,14 @@ def recall_plan(program: Program, signature: Signature, plan: Callable[[], Path]
     add_to_plan(program.store, position, ending)
 
 
-def _packed(path: Path) -> bytes | None:
-    """Pickles a path, unless it is long or has ops on the host, which are closures.
+def _packed(path: Path) -> bytes:
+    """Pickles a path. It gives no bytes for a long one, or one with ops on the host, which are closures.
 
     The nodes go first, each after its operands, or pickle would recurse as deep as the graph is.
     """
     steps = [step for step, _ in path[0]]
     if len(steps) > _MAX_STEPS or any(step.on_host for step in steps):
-        return None
+        return b""
     nodes, graphs = set[core.Node](), list[Graph](step.graph for step in steps)
     for graph in graphs:
         new = core.ancestors((*graph.inputs, *graph.outputs), among=lambda node: node not in nodes)

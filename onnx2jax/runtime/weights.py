@@ -16,6 +16,7 @@ from onnx2jax.core.dtypes import Array
 from onnx2jax.lowering import Context, types
 from onnx2jax.lowering.inference import TwoForms
 from onnx2jax.rewrite.target import core_count
+from onnx2jax.runtime.heap import trim_heap
 from onnx2jax.runtime.inputs import Tensor, is_sharded, is_traced
 from onnx2jax.runtime.loaded import Leaves
 from onnx2jax.runtime.prepared import Preparation, unpacker
@@ -115,6 +116,7 @@ class Weights:
             made = self._compute(preparation, missing)
             self._shared.update(made)
             found.update(made)
+            trim_heap()
         return self._held.setdefault(preparation, {key: x for key, x in found.items() if x is not None})
 
     def _compute(self, preparation: Preparation, keys: Sequence[str]) -> dict[str, jax.Array]:

@@ -6,7 +6,7 @@ reductions that keep their axes, and all of those in one formula must be over th
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from math import isclose
 from typing import TypeAlias
 
@@ -35,7 +35,7 @@ def _matches(formulas: Sequence[Formula], values: Sequence[Value], found: Match)
     (formula, *later), x, rest = formulas, _bare(values[0]), values[1:]
     match formula:
         case str() if found.values.get(formula, x) is x:
-            yield from _matches(later, rest, replace(found, values=found.values | {formula: x}))
+            yield from _matches(later, rest, Match(found.values | {formula: x}, found.axes))
         case float() if x.data is not None and x.size == 1 and not core.holds_dims(x):
             if isclose(float(x.data.item()), formula, rel_tol=4e-3):  # as near as bfloat16 gets
                 yield from _matches(later, rest, found)
@@ -45,9 +45,8 @@ def _matches(formulas: Sequence[Formula], values: Sequence[Value], found: Match)
         case (name, *parts) if not isinstance(formula, str):
             for operands, axes in _readings(x, name):
                 if not axes or found.axes in ((), axes):
-                    yield from _matches(
-                        [*parts, *later], [*operands, *rest], replace(found, axes=axes or found.axes)
-                    )
+                    known = Match(found.values, axes) if axes else found
+                    yield from _matches([*parts, *later], [*operands, *rest], known)
 
 
 def _bare(x: Value) -> Value:
