@@ -29,13 +29,22 @@ def kernel_calls(graph: core.Graph) -> list[tuple[Kernel, int]]:
     return list({(x.op, len(x.inputs)): None for x in graph.all_nodes() if isinstance(x.op, Kernel)})
 
 
-def order_code(calls: Sequence[tuple[Kernel, int]]) -> object:
-    """Starts to make the code of some kernels, which lasts at least as long as the result."""
-    if not calls:
-        return None
-    from onnx2jax.lowering.kernels.library import leases
+class OrderedCode:
+    """Starts to make the code of some kernels, and keeps it for as long as this object lasts."""
 
-    return leases(calls)
+    def __init__(self, calls: Sequence[tuple[Kernel, int]]) -> None:
+        self._leases: Sequence[object] = ()
+        if calls:
+            from onnx2jax.lowering.kernels.library import leases
+
+            self._leases = leases(calls)
+
+    def wait(self) -> None:
+        """Returns when the code has been made."""
+        if self._leases:
+            from onnx2jax.lowering.kernels.library import library
+
+            library().wait()
 
 
 @lower.register

@@ -14,7 +14,7 @@ from onnx2jax.lowering import Context, disk, evaluate, types
 from onnx2jax.lowering.deferred import Deferred, Use, as_operand
 from onnx2jax.lowering.inference import TwoForms
 from onnx2jax.lowering.kernels import host
-from onnx2jax.lowering.kernels.primitive import kernel_calls, order_code
+from onnx2jax.lowering.kernels.primitive import OrderedCode, kernel_calls
 from onnx2jax.rewrite.target import CPU, GPU, TPU, Target
 from onnx2jax.runtime import faults
 from onnx2jax.runtime.heap import trim_heap
@@ -75,17 +75,18 @@ class Variant:
         self.flat, self.direct = onnx_model, jax.jit(onnx_model, compiler_options=compiler_options(target))
         self.traced = jax.jit(partial(_onnx_model_traced, graph, context))
         self._is_compiled = False
-        self._code: object = None
+        self._code: OrderedCode | None = None
 
-    def order_kernels(self) -> None:
+    def order_kernels(self) -> OrderedCode:
         """Sets LLVM to work on the direct program's kernels, so that it need not wait for the lowering."""
-        if not self._is_compiled:
-            self._code = order_code(kernel_calls(self.graph))
+        self._code = self._code or OrderedCode(kernel_calls(self.graph))
+        return self._code
 
     def ready_for(self, arrays: Sequence[Tensor]) -> Callable[..., Sequence[jax.Array]]:
-        """The direct program. It is first compiled on its own, so that XLA's memory goes before it runs."""
+        """The direct program. It is compiled first, so that the compilers' memory goes before it runs."""
         if not (self._is_compiled or getattr(jax.config, "jax_disable_jit", False)):
             self.direct.lower(*arrays).compile()
+            self.order_kernels().wait()
             self._is_compiled = True
             trim_heap()
         return self.direct

@@ -11,7 +11,7 @@ from onnx2jax.core import Graph
 from onnx2jax.core.kernels.ops import Kernel
 from onnx2jax.lowering import disk
 from onnx2jax.lowering.kernels import host
-from onnx2jax.lowering.kernels.primitive import kernel_calls, order_code
+from onnx2jax.lowering.kernels.primitive import OrderedCode, kernel_calls
 from onnx2jax.runtime.heap import trim_heap
 from onnx2jax.runtime.inputs import Tensor
 
@@ -51,17 +51,19 @@ class StoredProgram:
 
         def make() -> _Entry:
             function, graph = self._source()
+            code = OrderedCode(calls := kernel_calls(graph))
             fresh.append(function.lower(*arrays).compile())
+            code.wait()
             trim_heap()
-            return _Entry(serialize(fresh[0])[0], len(graph.outputs), kernel_calls(graph))
+            return _Entry(serialize(fresh[0])[0], len(graph.outputs), calls)
 
         entry = disk.remembered(lambda: (self._key, kinds, _settings(device)), make)
         if fresh:
             return fresh[0], None
-        leases = order_code(entry.kernels)
+        code = OrderedCode(entry.kernels)
         trees = jax.tree.structure(((0,) * len(arrays), {})), jax.tree.structure([0] * entry.results)
         compiled = deserialize_and_load(entry.program, *trees, execution_devices=[device])
-        return partial(_call_whole, compiled), leases
+        return partial(_call_whole, compiled), code
 
 
 def _call_whole(compiled: jax.stages.Compiled, *arrays: Tensor) -> Sequence[jax.Array]:

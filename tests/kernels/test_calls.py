@@ -7,14 +7,17 @@ import os
 import re
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import partial, reduce
+from itertools import pairwise
 
 import jax
 import numpy as np
 import pytest
 
 import onnx2jax
+from onnx2jax.lowering import disk
 from onnx2jax.lowering.kernels import ffi, host
 from tests.kernels.harness import needs_kernels
 from tests.models import assert_close, build, normal
@@ -122,9 +125,8 @@ def mappings():
         return np.array([len(list(lines)), int(pages.read().split()[1]) * 4096])
 
 
-def test_loads_and_deletes_leave_no_code_behind(request):
+def test_loads_and_deletes_leave_no_code_behind(request, library):
     """`make fuzz` makes 1,000 of them."""
-    from onnx2jax.lowering.kernels.library import library
 
     def cycle(columns):
         proto, x, want = layer(8, columns)
@@ -133,9 +135,9 @@ def test_loads_and_deletes_leave_no_code_behind(request):
 
     count = 10 * request.config.getoption("rounds")
     list(map(cycle, range(16, 22)))
-    before, held = mappings(), len(library().code)
+    before, held = mappings(), len(library.library().code)
     list(map(cycle, range(22, 22 + count)))
-    assert len(library().code) <= held + 1
+    assert len(library.library().code) <= held + 1
     assert (mappings() - before < [60, 2**25 + 2**15 * count]).all()
 
 
@@ -147,6 +149,74 @@ def test_code_lasts_as_long_as_a_compiled_program():
     other, y, _ = layer(8, 33)
     onnx2jax.load(other)(y)  # a new kernel frees the code that nothing uses
     assert_close(compiled(x), want)
+
+
+def chain(*widths):
+    """A model with one kernel for each step between these widths."""
+    x, weights = normal(40, widths[0]), {f"w{i}": normal(*pair) for i, pair in enumerate(pairwise(widths))}
+    body = " ".join(f"t{i + 1} = MatMul(t{i}, w{i})" for i in range(len(weights)))
+    model = onnx2jax.load(build(f"{body} y = Relu(t{len(weights)})", {"t0": x}, weights))
+    return model, x, np.maximum(reduce(np.matmul, weights.values(), x), 0)
+
+
+@pytest.fixture
+def library():
+    from onnx2jax.lowering.kernels import library
+
+    library.library().wait()
+    return library
+
+
+def test_a_program_waits_for_code_that_is_still_being_made(library, monkeypatch):
+    may_compile, compiled = threading.Event(), library.compiled
+    monkeypatch.setattr(library, "compiled", lambda *x: may_compile.wait(60) and compiled(*x))
+    model, x, want = chain(37, 38, 39)
+    program = jax.jit(partial(model.__call__)).lower(x).compile()
+    threading.Timer(0.2, may_compile.set).start()
+    assert_close(program(x), want, 1e-4)
+    library.library().wait()
+    assert not [x for x in threading.enumerate() if "onnx2jax" in x.name]
+
+
+def test_a_program_whose_code_cannot_be_made_raises_and_is_tried_again(library, monkeypatch):
+    failures = []
+    with monkeypatch.context() as patch:
+        patch.setattr(library, "compiled", lambda *_: 1 / 0)
+        patch.setattr(threading, "excepthook", failures.append)
+        model, x, _ = chain(43, 44, 45)
+        with pytest.raises(jax.errors.JaxRuntimeError, match="has not made"):
+            model(x).block_until_ready()
+        for thread in [x for x in threading.enumerate() if "onnx2jax" in x.name]:
+            thread.join()
+    assert {x.exc_type for x in failures} == {ZeroDivisionError}
+    model, x, want = chain(43, 44, 45, 46)
+    assert_close(model(x), want, 1e-4)
+
+
+def test_a_kernel_outlives_those_that_were_compiled_with_it(library):
+    first, x, _ = chain(50, 51, 52, 53)
+    first(x).block_until_ready()
+    second, y, want = chain(52, 53)
+    assert_close(second(y), want, 1e-4)
+    del first
+    gc.collect()
+    held = len(library.library().code)
+    library.library().sweep()
+    assert len(library.library().code) <= held - 2
+    assert_close(second(y), want, 1e-4)
+
+
+def test_stored_kernels_need_no_compiler_in_another_model(library, monkeypatch, tmp_path):
+    monkeypatch.setattr(disk, "folder", lambda: tmp_path)
+    first, x, _ = chain(55, 56, 57, 58)
+    first(x).block_until_ready()
+    del first
+    gc.collect()
+    library.library().wait()
+    library.library().sweep()
+    monkeypatch.delattr(library, "compiled")
+    second, y, want = chain(56, 57, 58)
+    assert_close(second(y), want, 1e-4)
 
 
 @pytest.mark.parametrize("option", [{"kernels": False}, {"optimize": False}])
