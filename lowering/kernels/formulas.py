@@ -9,7 +9,7 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import dtypes
-from onnx2jax.core.dtypes import BOOL, FLOAT32, DType
+from onnx2jax.core.dtypes import BOOL, FLOAT16, FLOAT32, DType
 from onnx2jax.core.kernels.formulas import Formula, Given, Number, Step
 from onnx2jax.core.kernels.views import View
 from onnx2jax.lowering.kernels import functions
@@ -28,6 +28,7 @@ _FUNCTIONS: Mapping[str, Callable[..., Vector]] = {
     "sub_peak": operator.sub,
     "rsqrt": lambda x: 1 / x.intrinsic("sqrt"),
     "round": lambda x: x.intrinsic("roundeven"),
+    "rounded": lambda x: x,  # a conversion to 16 bits always rounds
     "not": lambda x: x.apply("xor", 1),
     "max": functions.maximum,
     "min": functions.minimum,
@@ -87,7 +88,7 @@ class Row:
     def _computed(self, step: Step, xs: Sequence[Vector]) -> Vector:
         sources = [self.formula[i] for i in step.operands]
         match step.op:
-            case Number(bits) if step.dtype == FLOAT32:
+            case Number(bits) if step.dtype.kind == "f":
                 return full(self.task, float(np.int32(bits).view(np.float32)))
             case Number(bits):
                 return full(self.task, bits, "i1" if step.dtype == BOOL else "i32")
@@ -123,9 +124,10 @@ def _converted(x: Vector, source: DType, dtype: DType) -> Vector:
         return x if source == BOOL else x.compare("ne", 0)
     if source == BOOL:
         x = x.cast("zext", "i32")
-    if dtype == FLOAT32:
-        return x.cast("sitofp", "float")
-    if source == FLOAT32:
+    if dtype.kind == "f":
+        x = x.cast("sitofp", "float")
+        return x.cast("fptrunc", "half").cast("fpext", "float") if dtype == FLOAT16 else x
+    if source.kind == "f":
         low, high = dtypes.finite_range(dtype)
         inside = x.compare("eq", x).choose(x, 0).at_least(low).at_most(min(high, 2**31 - 128))
         y = inside.cast("fptosi", "i32")

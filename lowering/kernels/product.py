@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from onnx2jax.core.dtypes import INT8, INT64
 from onnx2jax.core.kernels.ops import Product, Slide
-from onnx2jax.core.kernels.views import Run, merged
+from onnx2jax.core.kernels.views import Run, Runs, merged
 from onnx2jax.lowering.kernels.formulas import cost
 from onnx2jax.lowering.kernels.ir import Bit, Index, ceil_div, digits, least
 from onnx2jax.lowering.kernels.plans import Plan, Task
@@ -81,8 +81,11 @@ class _Pixels:
         self._view = replace(op.x, rows=rows, start=op.x.start - sum(s.before * step for s, step in axes))
         taps = [Run(s.taps, s.dilation * step) for s, step in axes]
         *outer, last = merged([*taps, Run(op.depth, op.x.steps[-1] * self.word)]) or [Run(1, 0)]
-        # Unrolled, sums of 16-bit products would be reordered, and no longer fit in the registers.
-        self.runs = (*outer, *unrolled(*last, 1 if self.word == 2 else 7 if last.size <= 7 else 4))
+        self.runs = (*outer, *self._unrolled(last, 7 if last.size <= 7 else 4))
+
+    def _unrolled(self, run: Run, limit: int) -> Runs:
+        """Unrolled, sums of 16-bit products would be reordered, and no longer fit in the registers."""
+        return unrolled(*run, 1 if self.word == 2 else limit)
 
     def result_row(self, tile: Index, first: Index, r: Index) -> Index:
         return first + r
@@ -115,7 +118,7 @@ class _PaddedPixels(_Pixels):
         super().__init__(task, op, blocking.height)
         self._taps, self._first_tile = [s.taps for s in op.slides], tiles[0]
         self._phase = digits(phase, [s.stride if op.transposed else 1 for s in op.slides])
-        self.runs = (Run(math.prod(self._taps), 0), *unrolled(op.depth, self.word))
+        self.runs = (Run(math.prod(self._taps), 0), *self._unrolled(Run(op.depth, self.word), 4))
         self._table = task.scratch(blocking.chunk, self.runs[0].size + 1, self.height, dtype=INT64)
         for tile in task.range(*tiles):
             for r in task.range(0, self.height):

@@ -70,7 +70,7 @@ class RowWriter(Row):
         return reduce(combine, totals).reduce(combine)
 
     def _stored_type(self, i: int) -> core.dtypes.DType:
-        return self.formula[i].dtype if self.formula[i].dtype in (FLOAT32, BOOL) else INT32
+        return {"f": FLOAT32, "b": BOOL}.get(self.formula[i].dtype.kind, INT32)
 
     def _worth_keeping(self, reduction: int) -> list[int]:
         """The steps that the pass of a reduction computes, and that other passes use."""

@@ -200,7 +200,10 @@ class Pointer(Term):
 
     def store(self, x: Vector, live: int | None = None) -> None:
         """Writes a vector, or only its first `live` lanes."""
-        code, x = self.code, x.cast("zext" if self.dtype == BOOL else "trunc", self._element)
+        code, x = (
+            self.code,
+            x.cast({"b": "zext", "f": "fptrunc"}.get(self.dtype.kind, "trunc"), self._element),
+        )
         if live not in (None, code.lanes):
             if code.lanes == 16 and self.dtype.itemsize == 4:  # AVX2's masked stores are slow
                 mask = first_lanes(code, live)

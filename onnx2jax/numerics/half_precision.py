@@ -7,29 +7,45 @@ Each computed 16-bit value gets a float32 twin. Arithmetic reads the twin, and a
 value itself, which is the twin rounded. Whichever of the two nothing reads is not part of the graph.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from onnx2jax import core
-from onnx2jax.core import Graph, Node, Value
-from onnx2jax.core.dtypes import FLOAT16, FLOAT32, HALF_FLOATS
+from onnx2jax.core import Graph, Node, Op, Value
+from onnx2jax.core.dtypes import FLOAT16, FLOAT32, HALF_FLOATS, DType
 from onnx2jax.numerics.kinds import MOVES, PRODUCTS, only_picks
 
 _MAX_STEPS_TO_SOFTMAX = 8
 
 
-def widen_halves(graph: Graph, round_products: bool = False) -> Graph:
+def has_float16(graph: Graph) -> bool:
+    return _has_type(graph, (FLOAT16,))
+
+
+def _has_type(graph: Graph, types: Container[DType]) -> bool:
+    return any(y.dtype in types for node in graph.all_nodes() for y in (*node.inputs, *node.outputs))
+
+
+def widen_halves(graph: Graph, round_products: bool = False, *, widen_products: bool = False) -> Graph:
     """Computes the graph's 16-bit floats in float32, and rounds them only where they must be 16 bits wide.
 
     With `round_products`, a product's result is 16 bits wide too. The exceptions are scores that reach a
-    softmax, and a float16 result that is scaled next and so might overflow before that.
+    softmax, and a float16 result that is scaled next and so might overflow before that. With
+    `widen_products`, a product takes its rounded operands in float32.
     """
-    if not any(y.dtype in HALF_FLOATS for node in graph.all_nodes() for y in (*node.inputs, *node.outputs)):
+    if not _has_type(graph, HALF_FLOATS):
         return graph
     twins: dict[Value, Value] = {}
 
     def wide(x: Value) -> Value:
-        return twins[x] if x in twins else core.widen(x) if x.dtype in HALF_FLOATS else x
+        if x in twins or x.dtype not in HALF_FLOATS:
+            return twins.get(x, x)
+        return core.apply(x.op, wide(x.inputs[0])) if isinstance(x.op, core.Broadcast) else core.widen(x)
+
+    def in_float32(op: Op, x: Value, *rest: Value) -> tuple[Value, ...]:
+        """The left operand is rounded after its moves. The right one, a weight or a cache, keeps 16 bits."""
+        left = core.widen(core.convert(twins.get(x, x), x.dtype))
+        return core.apply_many(op, left, *(rest if isinstance(op, core.PackedDot) else map(core.widen, rest)))
 
     def paired(y: Value, twin: Value) -> Value:
         if y is not twin:
@@ -50,6 +66,8 @@ def widen_halves(graph: Graph, round_products: bool = False) -> Graph:
                 case core.Convert(dtype):
                     y = core.convert(x := wide(operands[0]), dtype)
                     return paired(y, core.convert(x, FLOAT32)) if is_half else y
+                case _ if is_half and isinstance(op, PRODUCTS) and widen_products:
+                    results = in_float32(replace(op, dtype=None), *operands)
                 case _ if is_half and isinstance(op, PRODUCTS):
                     may_overflow = result.dtype == FLOAT16 and _is_scaled(body, result)
                     if round_products and not (may_overflow or _is_scores(body, result)):

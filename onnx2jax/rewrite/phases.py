@@ -81,6 +81,9 @@ def rewrite(
     graph = run(graph, "recognise", "heads", "forms", "layout")
     if product_type is not None:
         graph = numerics.autocast(graph, product_type)
+    if target.kernels and numerics.has_float16(graph):  # a kernel converts float16, but computes in float32
+        graph = apply_rewrite(numerics.widen_halves(graph, widen_products=True), simplify, target)
+        return run(graph, "generated", "integers", "choices", "storage")
     graph = run(graph, *["generated"] * bool(target.kernels), "integers", "choices", "storage")
     if target.stores_halves:
         graph = numerics.store_halves(numerics.narrow_products(graph), product_type)

@@ -154,8 +154,7 @@ class Executable:
     def with_kernels(self, target: Target) -> Target:
         """The target with generated kernels, if this machine, the options and JAX's settings allow them."""
         options, is_debugging = self._options, jax.debug_nans.value or jax.debug_infs.value
-        is_single = options.dtype is None or options.dtype == core.dtypes.FLOAT32
-        if not (options.kernels and options.optimize and is_single):
+        if not (options.kernels and options.optimize and self._keeps_types):
             return target
         if target.platform != "cpu" or target.is_partitioned or not jax.sharding.get_abstract_mesh().empty:
             return target
@@ -164,6 +163,12 @@ class Executable:
             if is_debugging or self._has_gradient
             else replace(target, kernels=host.processor(target.cores))
         )
+
+    @cached_property
+    def _keeps_types(self) -> bool:
+        """Whether each tensor that a kernel could take has its declared type, and not the one of `dtype=`."""
+        dtype = self._options.dtype
+        return dtype is None or (dtype == core.dtypes.FLOAT32 and not numerics.has_float16(self.graph))
 
     @cached_property
     def _has_gradient(self) -> bool:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import pytest
 
-from onnx2jax import core
+from onnx2jax import core, numerics
 from onnx2jax.core.kernels.ops import Kernel
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.lowering.kernels import host, primitive
@@ -27,7 +27,7 @@ _WORDS = partial(ctypes.CFUNCTYPE, ctypes.c_int64)
 
 
 def on_each(processors):
-    names = [f"{x.lanes} lanes{', vnni' * x.has_vnni}" for x in processors]
+    names = [f"{x.lanes} lanes{', vnni' * x.has_vnni}" if x else "no kernels" for x in processors]
     return pytest.mark.parametrize("processor", processors, ids=names)
 
 
@@ -104,7 +104,7 @@ def kinds(graph):
 
 def random_array(x, rng):
     if x.dtype.kind == "f":
-        return rng.standard_normal(x.shape, np.float32)
+        return rng.standard_normal(x.shape, np.float32).astype(x.dtype)
     return rng.integers(-256, 256, x.shape).astype(x.dtype) if x.dtype != bool else rng.random(x.shape) < 0.7
 
 
@@ -123,7 +123,7 @@ def agree(processor, *outputs, given=None, kind=None, tolerance=2e-5, mapped=Fal
     def run(graph, inputs, weights):
         return evaluate(graph, Context(), inputs, weights)
 
-    want = jax.jit(partial(run, graph))(inputs, weights)
+    want = jax.jit(partial(run, numerics.widen_halves(graph)))(inputs, weights)
     with patch.object(primitive, "_primitive", SimpleNamespace(bind=_bind_fenced)):
         results = [jax.jit(partial(run, fast))(inputs, weights)]
     if mapped:

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from onnx2jax import core
-from onnx2jax.core.dtypes import FLOAT32, INT8, INT32, UINT8
+from onnx2jax.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8
+from onnx2jax.core.kernels.ops import ToPanels
 from tests.kernels.harness import PROCESSORS, WIDTHS, agree, kinds, on_each, with_kernels
 from tests.models import normal
 from tests.rewrite.graphs import graph_of, tensor, weight
@@ -147,6 +148,83 @@ def test_8_bit_products_are_exact(processor, rng):
         )
         extremes = {y: np.full(y.shape, np.iinfo(y.dtype).max).astype(y.dtype) for y in (x, w) if case == 2}
         agree(processor, a @ b, given=extremes, kind="Product", tolerance=0, mapped=not case)
+
+
+def centred(x, zero):
+    return core.convert(x, INT32) - core.convert(zero, INT32)
+
+
+def requantized(y, dtype):
+    return core.convert(core.unary("round", core.convert(y, FLOAT32) / 512), dtype)
+
+
+@on_each(PROCESSORS)
+@pytest.mark.parametrize("dtype", [UINT8, INT8], ids=str)
+def test_an_8_bit_product_reads_what_the_one_before_it_wrote(processor, dtype):
+    y = tensor(20, 24, dtype=dtype)
+    for name in "uvw":
+        y = requantized(
+            centred(y, tensor(dtype=dtype)) @ core.convert(stored(name, INT8, 24, 24), INT32), dtype
+        )
+    assert kinds(agree(processor, y, tolerance=0)).count("Product") == 3
+
+
+@on_each(PROCESSORS)
+def test_8_bit_convolutions_and_pools_are_exact(processor, rng):
+    for case in range(6):
+        rank, groups, inputs = pick(rng, 1, 2, 2), pick(rng, 1, 1, 3), pick(rng, 1, 3, 10, 33, 64)
+        taps, strides, dilations, pads, sizes = window(rng, rank, 3)
+        left, right, outputs = pick(rng, UINT8, INT8), pick(rng, UINT8, INT8), groups * pick(rng, *COLUMNS)
+        x = tensor(pick(rng, 1, 2), *sizes, groups * inputs, dtype=left)
+        w = stored("w", right, *taps, inputs, outputs)
+        kernel = centred(w, stored("z", right, outputs)) if case % 2 else core.convert(w, INT32)
+        y = core.conv(centred(x, tensor(dtype=left)), kernel, strides, dilations, pads, groups)
+        edges = ((1, *each, 1) for each in ([2] * rank, strides, dilations))
+        pooled = core.apply(
+            core.ReduceWindow("max", *edges, ((0, 0), *[(2, 1)] * rank, (0, 0))), requantized(y, left)
+        )
+        extremes = {v: np.full(v.shape, np.iinfo(v.dtype).max).astype(v.dtype) for v in (x, w) if case == 2}
+        graph = agree(processor, y, pooled, given=extremes, tolerance=0, mapped=not case)
+        assert not [node for node in graph.nodes if isinstance(node.op, core.Conv)]
+
+
+@on_each(WIDTHS)
+def test_long_depthwise_windows(processor, rng):
+    for taps, dilation in ((33, 1), (37, 2), (64, 1), (5, 40)):
+        channels, reach = pick(rng, *COLUMNS[1:]), (taps - 1) * dilation
+        pads = [(pick(rng, 0, reach // 2, reach), pick(rng, 0, reach // 2))]
+        x = tensor(pick(rng, 1, 2), reach + pick(rng, 1, 9, 300), channels)
+        y = core.conv(x, weight("k", taps, 1, channels) / 8, [pick(rng, 1, 2)], [dilation], pads, channels)
+        agree(processor, ending(rng, y), given=spoiled(rng, x), kind="Depthwise")
+
+
+def eighths(rng, x):
+    """Numbers whose short sums of products are exact, so that all forms round the same values."""
+    return {x: (rng.integers(-24, 25, x.shape) / 8).astype(x.dtype)}
+
+
+@on_each(WIDTHS)
+def test_float16_is_rounded_where_a_product_takes_it(processor, rng):
+    for case in range(4):
+        depth, columns = pick(rng, 3, 12, 67), pick(rng, *COLUMNS)
+        x, k = tensor(2, 5, 6, depth, dtype=FLOAT16), stored("k", FLOAT16, 2, 3, depth, columns)
+        b, w = stored("b", FLOAT16, columns), stored("w", FLOAT16, columns, 5)
+        hidden = core.conv(x, k, (1, 1), (1, 1), [(1, 0), (1, 1)]) * 33 + b
+        given = eighths(rng, x) | eighths(rng, k) | eighths(rng, b) | eighths(rng, w)
+        y = core.convert(core.rounded(hidden) @ w, FLOAT32)
+        graph = agree(processor, hidden, y, given=given, kind="Product", tolerance=1e-6, mapped=not case)
+        assert {x.outputs[0].dtype for x in graph.nodes if isinstance(x.op, ToPanels)} == {FLOAT16}
+
+
+@on_each(WIDTHS)
+def test_float16_conversions_keep_their_edge_cases(processor):
+    edges = np.float32(
+        [np.nan, np.inf, -np.inf, -0.0, 65504, 65519.9, 65520, 6e-8, 2.9e-8, 2049, 2051, -3.5, 1e9]
+    )
+    x, flags = tensor(3, len(edges)), tensor(3, len(edges), dtype=np.dtype(bool))
+    half = core.rounded(core.convert(x + 0, FLOAT16))
+    outputs = core.where(flags, half, 1.5), core.convert(half, INT32), core.convert(half, FLOAT32) * 2
+    agree(processor, *outputs, given={x: np.tile(edges, (3, 1))}, kind="Rows", tolerance=0)
 
 
 @on_each(WIDTHS)

@@ -5,25 +5,30 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from onnx2jax.core.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8, DType
+from onnx2jax.core.dtypes import BOOL, FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from onnx2jax.core.elementwise import Binary, Compare, Convert, IntegerPow, Select, Unary
 from onnx2jax.core.graph import Node, Op
 from onnx2jax.core.kernels.views import View
 
 INT16: DType = np.dtype(np.int16)
-TYPES = (FLOAT32, INT32, INT16, INT8, UINT8, BOOL)
+TYPES = (FLOAT32, FLOAT16, INT32, INT16, INT8, UINT8, BOOL)
 
 _ON_FLOATS = {
     "neg", "abs", "floor", "ceil", "round", "sqrt", "rsqrt", "exp", "expm1", "log", "logistic", "tanh", "erf",
     "add", "sub", "mul", "div", "approximate_div", "max", "min", "sub_peak", "logaddexp",
 }  # fmt: skip
-_NAMES = {FLOAT32: _ON_FLOATS, INT32: {"add", "sub", "mul", "max", "min"}, BOOL: {"not", "and", "or", "xor"}}
+_NAMES = {
+    FLOAT32: _ON_FLOATS,
+    FLOAT16: {"rounded"},
+    INT32: {"add", "sub", "mul", "max", "min"},
+    BOOL: {"not", "and", "or", "xor"},
+}
 _MAX_EXPONENT = 4
 
 
 @dataclass(frozen=True)
 class Number:
-    """A constant. A float is held as its bits, so that NaN equals itself."""
+    """A constant. A float is held as its bits in float32, so that NaN equals itself."""
 
     bits: int
 

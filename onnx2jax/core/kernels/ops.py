@@ -142,9 +142,15 @@ class Winograd(Kernel):
 WINOGRAD_POINTS = 0.625, 1.5  # with their negatives, 0 and infinity; they round less than 1 and 2 do
 
 
+MAX_SPELLED_TAPS = 31
+
+
 @dataclass(frozen=True)
 class Depthwise(Kernel):
-    """A window over each channel of two-dimensional images: a convolution, or without weights a pool."""
+    """A window over each channel of two-dimensional images: a convolution, or without weights a pool.
+
+    A window that is wider than `MAX_SPELLED_TAPS` must have no padding at its sides.
+    """
 
     x: View
     slides: tuple[Slide, ...]

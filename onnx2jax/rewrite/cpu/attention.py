@@ -1,6 +1,7 @@
 """The forms of attention on a CPU."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from onnx2jax import core
 from onnx2jax.core import Attention, Composite, Dot, Node, Op, Softmax, Value
@@ -28,7 +29,9 @@ def divide_late(node: Node, site: Site) -> Value | Declined | None:
             softmaxes = [n.inputs[0] for n in body.nodes if _weighs_by_softmax(n.op, n.inputs)]
             if not softmaxes or len(body.users[softmaxes[0]]) > 1:
                 return Declined("its softmax does not go straight into the product")
-            return core.composite(meaning, core.inline(op, operands, _divided_late), operands)
+            return core.composite(
+                meaning, core.inline(op, operands, partial(_divided_late, operands)), operands
+            )
     return None
 
 
@@ -44,13 +47,14 @@ def _weighs_by_softmax(op: Op, operands: Sequence[Value]) -> bool:
     return False
 
 
-def _divided_late(op: Op, operands: Sequence[Value]) -> Value | None:
+def _divided_late(outer: Sequence[Value], op: Op, operands: Sequence[Value]) -> Value | None:
     """Computes softmax(scores) @ values as the product of the exponentials, divided by their sum.
 
     A row that is wholly masked is NaN, as its softmax is, but puts no NaN into any gradient.
     Only derivatives guard against it, since a select here slows a whole transformer by a tenth.
+    A softmax among the composite's own operands, `outer`, is not part of it.
     """
-    if not _weighs_by_softmax(op, operands):
+    if not _weighs_by_softmax(op, operands) or operands[0] in outer:
         return None
     (scores,), values = operands[0].inputs, operands[1]
     peak = core.apply(core.Peak("max", (scores.rank - 1,)), scores)

@@ -36,11 +36,15 @@ def choose_convolutions(node: Node, site: Site) -> Value | None:
     """Replaces a convolution, or a transposed one, with the form that the target expects to be fastest."""
     if any(0 in x.shape for x in (*node.inputs, *node.outputs)):
         return None
+    # A generated kernel before or after it would hide that its sums must be whole.
+    plain_sums = isinstance(node.op, Conv | core.ConvTranspose) and (
+        site.target.kernels is not None or needs_whole_sums(node, site.users)
+    )
     match node:
         case Node(Conv() as op, (x, kernel)):
-            return _convolve(site.target, op, x, kernel, plain_sums=needs_whole_sums(node, site.users))
+            return _convolve(site.target, op, x, kernel, plain_sums)
         case Node(core.ConvTranspose(groups=1) as op, (x, kernel)) if set(op.dilations) == {1}:
-            convolve = partial(_convolve, site.target, plain_sums=needs_whole_sums(node, site.users))
+            convolve = partial(_convolve, site.target, plain_sums=plain_sums)
             return by_phases(op, x, kernel, convolve) if core.is_static(kernel.shape) else None
     return None
 

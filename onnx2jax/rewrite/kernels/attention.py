@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from onnx2jax import core
+from onnx2jax import core, numerics
 from onnx2jax.core import Dot, Graph, Node, TensorType, Value
-from onnx2jax.core.dtypes import FLOAT32, INT32
+from onnx2jax.core.dtypes import FLOAT16, FLOAT32, INT32
 from onnx2jax.core.kernels.ops import Attend
 from onnx2jax.core.kernels.views import RESULT, Run, View, merged
-from onnx2jax.rewrite.kernels.operands import Operands
+from onnx2jax.rewrite.kernels.operands import Operands, unwidened
 from onnx2jax.rewrite.kernels.regions import FormulaWriter, Region, is_elementwise, is_sized, row_length
 from onnx2jax.rewrite.kernels.strides import readings
 
@@ -53,6 +53,8 @@ def find_attention(graph: Graph, last: Node) -> tuple[Region, Node] | None:
 
 def has_attention(body: Graph) -> bool:
     """Whether the body of a composite, once it is inlined, will become this kernel."""
+    if numerics.has_float16(body):
+        body = numerics.widen_halves(body, widen_products=True)
     return any(find_attention(body, node) for node in reversed(body.nodes))
 
 
@@ -61,8 +63,8 @@ def attend(
 ) -> Value:
     last, (y,) = region.root, region.root.outputs
     assert isinstance(first.op, Dot) and isinstance(last.op, Dot)
-    q, k = new[first.inputs[0]], core.moveaxis(new[first.inputs[1]], first.op.contract[1][0], -1)
-    v = core.moveaxis(new[last.inputs[1]], last.op.contract[1][0], -2)
+    q, k, v = (unwidened(new[x], FLOAT16) for x in (*first.inputs, last.inputs[1]))
+    k, v = core.moveaxis(k, first.op.contract[1][0], -1), core.moveaxis(v, last.op.contract[1][0], -2)
     (keys, depth), columns, heads = core.static(k.shape[-2:]), int(v.shape[-1]), int(_heads(last))
     rows = int(y.size) // columns
     weigh = FormulaWriter(operands, rows, keys, new).write(region, last.inputs[0], first.outputs[0])

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from onnx2jax import core
 from onnx2jax.core import Graph, Node, TensorType, Value
-from onnx2jax.core.dtypes import FLOAT32
+from onnx2jax.core.dtypes import FLOAT32, INT32
 from onnx2jax.core.graph import origin
 from onnx2jax.core.kernels.formulas import Formula
 from onnx2jax.core.kernels.ops import ColumnSums, Rows
@@ -63,6 +63,8 @@ def fuse_products(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
         return None
     region = grown.from_on(found.__contains__)
     ((product, builder),), (y,) = found.items(), root.outputs
+
+    taken.update(x.node for x in product.inputs if x.op == core.Convert(INT32))  # it reads the narrow source
 
     def build(operands: Operands, new: Mapping[Value, Value]) -> Value:
         def finish(columns: int) -> Formula:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 from onnx2jax import core
 from onnx2jax.core import Value
+from onnx2jax.core.dtypes import DType
 from onnx2jax.core.kernels.ops import Kernel, Panels, Processor, ToPanels
 from onnx2jax.core.kernels.views import View
 from onnx2jax.rewrite.kernels.strides import readings
@@ -16,6 +17,14 @@ def panel_width(processor: Processor, columns: int) -> int:
     slowdown = {4: 1, 3: 1.01, 2: 1.04, 1: 1.3} if processor.lanes == 16 else {2: 1, 3: 1.04, 1: 1.5}
     widths = {count * processor.lanes: factor for count, factor in slowdown.items()}
     return min(widths, key=lambda width: -(-columns // width) * width * widths[width])
+
+
+def unwidened(x: Value, dtype: DType) -> Value:
+    """The value of that type from which `x` has been converted, or else `x` itself.
+
+    An operand may no longer be the conversion that it was, since another kernel may have taken that in.
+    """
+    return x.inputs[0] if isinstance(x.op, core.Convert) and x.inputs[0].dtype == dtype else x
 
 
 class Operands:

@@ -9,9 +9,10 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Conv, ConvTranspose, Dot, Node, TensorType, Value
-from onnx2jax.core.dtypes import FLOAT32, FLOAT64, INT8, INT32, UINT8
+from onnx2jax.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
 from onnx2jax.core.kernels.formulas import INT16, Formula
 from onnx2jax.core.kernels.ops import (
+    MAX_SPELLED_TAPS,
     WINOGRAD_POINTS,
     CodedProduct,
     Depthwise,
@@ -23,13 +24,13 @@ from onnx2jax.core.kernels.ops import (
 )
 from onnx2jax.core.kernels.views import View
 from onnx2jax.rewrite.cpu.conv_transpose import by_phases
-from onnx2jax.rewrite.kernels.operands import Operands
+from onnx2jax.rewrite.kernels.operands import Operands, unwidened
 from onnx2jax.rewrite.kernels.regions import is_sized
 from onnx2jax.rewrite.rules import Site
 
-_FEW_CHANNELS = 8  # an image with no more is read in whatever layout it has
+FEW_CHANNELS = 8  # an image with no more is read in whatever layout it has
 _MAX_TAPS = 1024  # each has an address for every row of a task
-_MAX_ACROSS, _MAX_EDGE = 31, 32  # a depthwise line's taps and padding, which its code spells out
+_MAX_EDGE = 32  # the padding of a depthwise line, which its code spells out
 # With fewer, Winograd's transforms or its larger weights cost too much.
 _WINOGRAD_CHANNELS, _WINOGRAD_PATCHES = 16, 12
 
@@ -59,7 +60,7 @@ def narrow_transposed(node: Node, site: Site) -> Value | None:
     """Gives a transposed convolution with few channels a set of them for each phase, to fill its vectors."""
     match node:
         case Node(ConvTranspose(groups=1) as op, (x, kernel)) if set(op.dilations) == {1} and is_sized(node):
-            is_narrow = kernel.shape[-1] <= _FEW_CHANNELS and math.prod(op.strides) > 1
+            is_narrow = kernel.shape[-1] <= FEW_CHANNELS and math.prod(op.strides) > 1
             return by_phases(op, x, kernel, core.apply) if is_narrow and not kernel.node.varies else None
     return None
 
@@ -70,10 +71,15 @@ def builder_for(node: Node) -> Builder | None:
         case Node(core.PackedDot(code_type=None, transposed=False) as op, (x, *_)) if x.dtype == FLOAT32:
             if {"scales", "zeros", "offsets"}.issuperset(op.parts) and node.outputs[0].dtype == FLOAT32:
                 return lambda operands, ending: _coded_product(op, operands, ending)
-        case Node(Dot(((summed,), (0,)), ((), ())), (x, weight)) if (
-            _are_bytes(x, weight) and summed == x.rank - 1
+        case Node(Dot(((summed,), (0,)), ((), ())), (x, weight)) if summed == x.rank - 1:
+            if _narrow_types(x, weight) == (UINT8, INT8):
+                return lambda operands, ending: _byte_product(operands[0], operands[1], ending)
+        case Node(Conv() as whole, (x, kernel)) if _narrow_types(x, kernel) in (
+            (INT16, INT8),
+            (INT16, INT16),
         ):
-            return lambda operands, ending: _byte_product(operands[0].inputs[0], operands[1], ending)
+            is_paired = kernel.shape[-2] % 2 == 0 and kernel.shape[-2] > FEW_CHANNELS
+            return _convolution_builder(whole, x, kernel, node.outputs[0]) if is_paired else None
     if not all(x.dtype == FLOAT32 for x in (*node.inputs, *node.outputs)):
         return None
     match node:
@@ -119,23 +125,25 @@ def _slides(
 def _is_short(slides: Sequence[Slide]) -> bool:
     s = slides[-1]
     after = (s.results - 1) * s.stride + (s.taps - 1) * s.dilation - s.before - s.size
-    return len(slides) <= 2 and s.taps <= _MAX_ACROSS and max(s.before, after) <= _MAX_EDGE
+    return len(slides) <= 2 and s.taps <= MAX_SPELLED_TAPS and max(s.before, after) <= _MAX_EDGE
 
 
 def _matrix_product(op: Dot, x: Value, weight: Value, ending: Ending) -> Kernel:
     ((summed,), (own,)), operands = op.contract, ending.operands
     depth, x = int(x.shape[summed]), core.moveaxis(x, summed, -1)
-    rows, matrix = operands.view(x, [depth]), core.reshape(core.moveaxis(weight, own, 0), (1, depth, -1))
+    rows = operands.view(x, [depth])
+    matrix = core.reshape(core.moveaxis(unwidened(weight, FLOAT16), own, 0), (1, depth, -1))
     head = operands.processor, (ending.result,), int(x.size) // depth
     return Product(
         *head, rows, (), depth, 1, False, operands.panels(matrix), *ending.of(int(matrix.shape[2]))
     )
 
 
-def _are_bytes(x: Value, weight: Value) -> bool:
-    """Whether they are unsigned bytes and a weight of signed ones, which have been widened to 32 bits."""
-    sources = [y.inputs[0].dtype for y in (x, weight) if y.op == core.Convert(INT32)]
-    return sources == [UINT8, INT8] and not weight.node.varies
+def _narrow_types(x: Value, weight: Value) -> tuple[DType, ...]:
+    """The types from which a product's input and weight have been widened to int32, if both have."""
+    if weight.node.varies or not x.op == weight.op == core.Convert(INT32):
+        return ()
+    return x.inputs[0].dtype, weight.inputs[0].dtype
 
 
 def _byte_product(x: Value, weight: Value, ending: Ending) -> Kernel:
@@ -143,7 +151,7 @@ def _byte_product(x: Value, weight: Value, ending: Ending) -> Kernel:
     operands = ending.operands
     word = 4 if operands.processor.has_vnni else 2
     spare, depth = -int(x.shape[-1]) % word, -(-int(x.shape[-1]) // word)
-    x = core.pad_axis(x if word == 4 else core.convert(x, INT16), -1, 0, spare)
+    x = core.pad_axis(core.convert(unwidened(x, UINT8), UINT8 if word == 4 else INT16), -1, 0, spare)
     matrix = core.reshape(core.pad_axis(weight.inputs[0], 0, 0, spare), (1, depth * word, -1))
     head, rows = (
         (operands.processor, (ending.result,), int(x.size // x.shape[-1])),
@@ -176,36 +184,36 @@ def _coded_product(op: core.PackedDot, given: Sequence[Value], ending: Ending) -
 def _convolution(
     op: Conv | ConvTranspose, slides: tuple[Slide, ...], x: Value, kernel: Value, ending: Ending
 ) -> Kernel:
-    operands, transposed, depth = (
-        ending.operands,
-        isinstance(op, ConvTranspose),
-        int(x.shape[-1]) // op.groups,
-    )
+    operands, transposed, word = ending.operands, isinstance(op, ConvTranspose), 1
+    if x.dtype == INT32:
+        x, kernel, word = core.convert(unwidened(x, INT16), INT16), kernel.inputs[0], 2
+    depth, stored = int(x.shape[-1]) // op.groups, unwidened(kernel, FLOAT16)
     if transposed:
-        grouped = core.moveaxis(core.reshape(kernel, (-1, op.groups, depth, kernel.shape[-1])), 1, 0)
+        grouped = core.moveaxis(core.reshape(stored, (-1, op.groups, depth, kernel.shape[-1])), 1, 0)
     else:
         grouped = core.moveaxis(
-            core.reshape(kernel, (-1, depth, op.groups, kernel.shape[-1] // op.groups)), 2, 0
+            core.reshape(stored, (-1, depth, op.groups, kernel.shape[-1] // op.groups)), 2, 0
         )
     columns = int(grouped.shape[-1])
-    if depth == columns == 1 and not transposed and _is_short(slides):
+    if depth == columns == 1 and not transposed and len(slides) <= 2:
+        if not _is_short(slides):
+            x, slides = _padded(x, slides)
         return _depthwise(slides, x, "sum", core.reshape(kernel, (1, -1, op.groups)), ending)
-    is_thin = x.shape[-1] <= _FEW_CHANNELS and not transposed
+    is_thin = x.shape[-1] <= FEW_CHANNELS and not transposed
     if is_thin:
         x, slides = _padded(x, slides)
     image = operands.view(x, core.static(x.shape[1:]), lambda steps: is_thin or steps[-1] == 1)
-    head, finish = (
-        (operands.processor, (ending.result,), int(x.shape[0]), image, slides, depth),
-        ending.finish(op.groups * columns),
-    )
-    weights = operands.panels(core.reshape(grouped, (op.groups, -1, columns)))
-    if op.groups == 1 and not (transposed or ending.needs_whole_sums) and _suits_winograd(x, slides, columns):
+    head = operands.processor, (ending.result,), int(x.shape[0]), image, slides, depth // word
+    finish = ending.finish(op.groups * columns)
+    weights = operands.panels(core.reshape(grouped, (op.groups, -1, columns)), word)
+    is_plain = op.groups == word == 1 and not (transposed or ending.needs_whole_sums)
+    if is_plain and _suits_winograd(x, slides, columns):
         return Winograd(*head, operands.panels(_transformed(kernel)), weights, finish)
     return Product(*head, op.groups, transposed, weights, finish, ending.real_rows(op.groups * columns))
 
 
 def _padded(x: Value, slides: Sequence[Slide]) -> tuple[Value, tuple[Slide, ...]]:
-    """Pads an image in its own layout, so that the kernel need not test each tap of a few channels."""
+    """Pads an image in its own layout, so that the kernel need not test each tap."""
     if not any(s.is_padded for s in slides):
         return x, tuple(slides)
     sizes = [(s.results - 1) * s.stride + (s.taps - 1) * s.dilation + 1 for s in slides]

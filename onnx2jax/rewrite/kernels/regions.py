@@ -133,7 +133,9 @@ class FormulaWriter:
         return self._add(node.op, dtype, *xs) if is_step(node) else xs[0]
 
     def _number(self, value: np.generic, dtype: DType) -> int:
-        return self._add(Number(int(value.view(np.int32) if dtype == FLOAT32 else value)), dtype)
+        return self._add(
+            Number(int(value.astype(FLOAT32).view(np.int32) if dtype.kind == "f" else value)), dtype
+        )
 
     def _read(self, old: Value) -> int:
         x = self._new.get(old, old)
