@@ -92,6 +92,17 @@ def test_a_long_sum_over_taps_goes_in_blocks(processor):
 
 
 @on_each(WIDTHS)
+def test_a_large_join_is_convolved_in_parts(processor, rng):
+    parts = [tensor(1, 96, 96, channels) for channels in (32, 57, 40)]
+    taps, stride = pick(rng, 1, 3), pick(rng, 1, 2)
+    y = core.conv(
+        core.concat(parts, 3), weight("k", taps, taps, 129, 24) / 32, [stride] * 2, (1, 1), [(1, 0)] * 2
+    )
+    graph = agree(processor, ending(rng, y), given=spoiled(rng, parts[1]), tolerance=5e-5)
+    assert not [node for node in graph.nodes if isinstance(node.op, core.Concat)]
+
+
+@on_each(WIDTHS)
 def test_winograd(processor, rng):
     for case in range(3):
         x, outputs = (

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from onnx2jax import core
-from onnx2jax.core.dtypes import BOOL, FLOAT32, INT8, INT32, UINT8
+from onnx2jax.core.dtypes import BOOL, FLOAT16, FLOAT32, INT8, INT32, UINT8
+from onnx2jax.core.kernels.ops import Attend
 from onnx2jax.lowering import Context, evaluate
 from tests.kernels.harness import WIDTHS, agree, kinds, on_each, with_kernels
 from tests.kernels.test_products import pick, spoiled
@@ -116,6 +117,22 @@ def test_attention(processor, rng):
         weights = core.where(core.is_nan(weights), 0, weights) if case % 2 else weights
         y, given = core.transpose(weights @ v, (0, 2, 1, 3)), spoiled(rng, pick(rng, *inputs))
         assert kinds(agree(processor, y, given=given, mapped=not case)) == ["Attend"]
+
+
+@on_each(WIDTHS)
+def test_attention_reads_float16_keys_and_values_as_they_are(processor, rng):
+    queries, keys, depth = pick(rng, 1, 30), pick(rng, 9, 40), pick(rng, 15, 32)
+    q, k, v = (tensor(2, n, depth, dtype=FLOAT16) for n in (queries, keys, keys))
+    y = core.softmax(q @ core.transpose(k, (0, 2, 1)) / 4, -1) @ v
+    graph = agree(processor, y, kind="Attend", tolerance=4e-3)  # a probability may round the other way
+    assert all(isinstance(user.op, Attend) for x in graph.inputs[1:] for user in graph.users[x])
+
+
+@on_each(WIDTHS[:1])
+def test_a_weighted_sum_of_gathers_is_left_to_xla(processor):
+    x, places = tensor(9, 64), core.iota(8, INT32)
+    first, second = (core.gather(x, [index], 0, in_range=True) for index in (places, places + 1))
+    assert not kinds(agree(processor, first * 0.25 + second * 0.75))
 
 
 @on_each(WIDTHS)

@@ -124,6 +124,29 @@ def test_a_transposed_convolution_with_few_channels():
     assert_close(onnx2jax.load(proto)(x), onnxruntime(proto, {"x": x})[0], 1e-4)
 
 
+@pytest.mark.parametrize("dtype", [None, np.float32])
+def test_a_float16_file(dtype):
+    x, w, b = (array.astype(np.float16) for array in (normal(40, 64), normal(64, 300) / 8, normal(300)))
+    model = onnx2jax.load(build("h = MatMul(x, w) y = Add(h, b)", {"x": x}, {"w": w, "b": b}), dtype=dtype)
+    assert has_kernels(model.__call__, x) == (dtype is None)
+    assert_close(model(x), np.float32(x) @ np.float32(w) + b, 1e-5 if dtype else 1e-3)
+    assert np.array_equal(model.params["w"], w)
+
+
+def test_quantized_layers_in_a_row():
+    rng, s, z = np.random.default_rng(0), "scale, zero", "scale, centre"
+    weights = {"scale": np.float32(1 / 64), "zero": np.uint8(100), "centre": np.int8(0)}
+    weights |= {
+        x: rng.integers(-9, 9, shape, np.int8) for x, shape in (("k", (16, 16, 3, 3)), ("w", (20, 20)))
+    }
+    text = f"""a = QLinearConv<pads=[1,1,1,1]>(x, {s}, k, {z}, {s}) b = QLinearConv(a, {s}, k, {z}, {s})
+        c = QLinearMatMul(b, {s}, w, {z}, {s}) y = QLinearMatMul(c, {s}, w, {z}, {s})"""
+    x = rng.integers(80, 120, (1, 16, 22, 22), np.uint8)
+    proto = build(text, {"x": x}, weights)
+    assert_close(onnx2jax.load(proto)(x), onnxruntime(proto, {"x": x})[0])
+    check_padded(proto, {"x": x}, {"x": {0: 2, 2: 30}}, 0)
+
+
 @pytest.mark.parametrize("rows", [4096, 4101])
 def test_a_tied_embedding_is_held_once(rows):
     ids, table = np.array([[0, 17, -1, rows - 6, rows - 17, rows - 70]]), normal(rows, 256) / 16

@@ -9,6 +9,7 @@ from onnx2jax.core.kernels.ops import Processor
 from onnx2jax.rewrite.kernels.batches import split_batches
 from onnx2jax.rewrite.kernels.fusing import Fusion, fuse_attention, fuse_products, fuse_rows
 from onnx2jax.rewrite.kernels.integers import narrow_operands
+from onnx2jax.rewrite.kernels.joined import convolve_parts
 from onnx2jax.rewrite.kernels.operands import Operands
 from onnx2jax.rewrite.kernels.products import narrow_transposed
 from onnx2jax.rewrite.kernels.recurrences import whole_recurrences
@@ -46,7 +47,7 @@ def _apply(graph: Graph, find: _Finder, processor: Processor, notes: list[Note] 
 def make_kernels(graph: Graph, target: Target, notes: list[Note] | None = None) -> Graph:
     assert target.kernels
     graph = split_batches(graph)
-    for rewrite in (narrow_transposed, narrow_operands, whole_recurrences):
+    for rewrite in (narrow_transposed, convolve_parts, narrow_operands, whole_recurrences):
         graph = apply_rewrite(graph, rewrite, target, notes)
     for find in (fuse_attention, fuse_products, fuse_rows):
         graph = _apply(graph, find, target.kernels, notes)

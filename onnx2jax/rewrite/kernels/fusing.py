@@ -116,6 +116,9 @@ def fuse_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
         region = Region.grown(graph, root, is_elementwise, taken)
         if y.dtype.kind != "f" and any(isinstance(x.op, core.Gather) for n in region.nodes for x in n.inputs):
             return None  # a step down a tree: XLA does it in the loop of its gathers, which it need not store
+        if _only_blends_gathers(region):
+            taken |= region.nodes
+            return None
         columns, least = _natural_columns(region, y), MIN_ELEMENTS[1]
         rows = int(y.size) // columns
     region = without_leading_moves(region)
@@ -128,6 +131,13 @@ def fuse_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
         return operands.apply(Rows(operands.processor, (y.type,), rows, columns, formula))[0]
 
     return Fusion(region, "rows", build)
+
+
+def _only_blends_gathers(region: Region) -> bool:
+    """Whether it is a weighted sum of gathers, as in a Resize. XLA does that without storing them."""
+    read = {x for node in region.nodes for x in node.inputs if x.node.varies and x.node not in region.nodes}
+    is_linear = all(x.op in (core.Binary("add"), core.Binary("mul")) for x in region.nodes)
+    return is_linear and sum(isinstance(x.op, core.Gather) for x in read) > 1
 
 
 def _reduces(node: Node) -> bool:

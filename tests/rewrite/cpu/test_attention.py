@@ -19,6 +19,11 @@ def test_dividing_late_equals_the_softmax(heads, keys, width):
     assert count(checked([recognise, divide_late, plain_form], y), core.Softmax) == (keys <= width)
 
 
+def test_a_softmax_that_makes_the_queries_is_left_alone():
+    y = core.softmax((core.softmax(tensor(3, 4), -1) @ tensor(4, 8)) * 3, -1) @ tensor(8, 2)
+    assert count(checked([recognise, divide_late, plain_form], y), core.Softmax) == 1
+
+
 def test_a_wholly_masked_row_leaves_the_gradient_of_the_others_alone():
     keep = np.ones((5, 8), bool)
     keep[2] = False
