@@ -128,7 +128,7 @@ def streams(names: Sequence[str], setting: Setting) -> Report:
         for name, x in found.items()
     ]
     rows.insert(0, ["model", *heads])
-    return Report({"streams": found}, table(rows))
+    return Report({"streams": found, "table": rows}, table(rows))
 
 
 if __name__ == "__main__":

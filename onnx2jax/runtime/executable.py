@@ -10,19 +10,18 @@ import jax
 
 from onnx2jax import core, numerics
 from onnx2jax.core import Graph, InputError
-from onnx2jax.lowering import Context, disk, evaluate, types
+from onnx2jax.lowering import disk, types
 from onnx2jax.lowering.deferred import Deferred, Use, as_operand
 from onnx2jax.lowering.inference import TwoForms
 from onnx2jax.lowering.kernels import host
-from onnx2jax.lowering.kernels.primitive import OrderedCode, kernel_calls
 from onnx2jax.rewrite.target import CPU, GPU, TPU, Target
 from onnx2jax.runtime import faults
-from onnx2jax.runtime.heap import trim_heap
 from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.options import Options
-from onnx2jax.runtime.prepared import Preparation, expression_keys, to_prepare
+from onnx2jax.runtime.prepared import Preparation
 from onnx2jax.runtime.store import MAX_COMPILED_NODES, Store
 from onnx2jax.runtime.stored import StoredProgram
+from onnx2jax.runtime.variant import Variant, compiler_options, onnx_model_traced
 from onnx2jax.runtime.weights import Weights
 
 TARGETS = {"cpu": CPU, "gpu": GPU, "tpu": TPU}
@@ -38,69 +37,6 @@ def target_of(arrays: Iterable[object]) -> Target:
     platform = jax.default_backend() if device is None else getattr(device, "platform", device)
     target = TARGETS.get(platform, GPU)
     return replace(target, is_partitioned=True) if others and platform == "cpu" else target
-
-
-def compiler_options(target: Target) -> dict[str, int] | None:
-    """The options that let XLA's loops use 512-bit vectors. Only an outermost `jit` takes such options."""
-    return {"xla_cpu_prefer_vector_width": 512} if (target.platform, target.lanes) == ("cpu", 16) else None
-
-
-class Variant:
-    """A graph that has been rewritten for one target.
-
-    `direct` is its program, of the prepared weights and then the inputs. `traced` is the same inside another
-    program, where it derives the weights that are not prepared, and keeps what derivatives need.
-    """
-
-    def __init__(self, graph: Graph, target: Target, context: Context) -> None:
-        forward = numerics.without_surrogates(graph)
-        self.graph, keys = graph, to_prepare(forward)
-        self.preparation = Preparation({key: x for x, key in keys.items()}, context)
-        order = tuple(self.preparation.values)
-        flat = Graph((*keys, *forward.inputs), forward.outputs)
-        values = (*graph.inputs, *(y for node in graph.all_nodes() for y in node.outputs))
-        wide = list(filter(context.is_wide, values))
-        self.is_wide = is_wide = bool(wide)
-        self.has_wide_derivatives = any(
-            x.dtype.kind in "fc" and (x.node.varies or isinstance(x.op, core.Weight)) for x in wide
-        )
-
-        def run(_: Use | None, arrays: Sequence[Tensor]) -> list[jax.Array]:
-            prepared, inputs = dict(zip(order, arrays, strict=False)), arrays[len(order) :]
-            return evaluate(flat, context, [*(prepared[key] for key in keys.values()), *inputs])
-
-        def onnx_model(*arrays: Tensor) -> list[jax.Array]:
-            return Deferred(run, target.platform, x64=True)(*arrays) if is_wide else run(None, arrays)
-
-        self.flat, self.direct = onnx_model, jax.jit(onnx_model, compiler_options=compiler_options(target))
-        self.traced = jax.jit(partial(_onnx_model_traced, graph, context))
-        self._is_compiled = False
-        self._code: OrderedCode | None = None
-
-    def order_kernels(self) -> OrderedCode:
-        """Sets LLVM to work on the direct program's kernels, so that it need not wait for the lowering."""
-        self._code = self._code or OrderedCode(kernel_calls(self.graph))
-        return self._code
-
-    def ready_for(self, arrays: Sequence[Tensor]) -> Callable[..., Sequence[jax.Array]]:
-        """The direct program. It is compiled first, so that the compilers' memory goes before it runs."""
-        if not (self._is_compiled or getattr(jax.config, "jax_disable_jit", False)):
-            self.direct.lower(*arrays).compile()
-            self.order_kernels().wait()
-            self._is_compiled = True
-            trim_heap()
-        return self.direct
-
-
-def _onnx_model_traced(
-    graph: Graph,
-    context: Context,
-    inputs: Sequence[Tensor],
-    prepared: Mapping[str, Tensor],
-    raw: Mapping[str, Tensor],
-) -> list[jax.Array]:
-    ready = {x: prepared[key] for x, key in expression_keys(graph).items() if key in prepared}
-    return evaluate(Graph((*ready, *graph.inputs), graph.outputs), context, [*ready.values(), *inputs], raw)
 
 
 class Executable:
@@ -244,7 +180,7 @@ class Bound:
             if use != Use("cpu"):
                 target = replace(target, kernels=None)
             own = executable.variant(target, use.for_gradients)
-            sized = partial(_onnx_model_traced, own.graph, replace(executable.context, sizes=sizes or {}))
+            sized = partial(onnx_model_traced, own.graph, replace(executable.context, sizes=sizes or {}))
             results: list[jax.Array] = (sized if sizes else own.traced)(*jax.tree.unflatten(tree, arrays))
             return results
 

@@ -17,7 +17,7 @@ from onnx2jax.core import Graph, Value, dtypes
 from onnx2jax.lowering import Context
 from onnx2jax.rewrite.choice import Choice, Form
 from onnx2jax.rewrite.target import CPU
-from onnx2jax.runtime.executable import Variant
+from onnx2jax.runtime.variant import Variant
 from onnx2jax.runtime.weights import Weights
 from onnx2jax.tuning.timing import Call, Schedule, machine, race
 

@@ -9,8 +9,8 @@ from onnx2jax import core
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.rewrite.phases import rewrite
 from onnx2jax.rewrite.target import CPU
-from onnx2jax.runtime.executable import Variant
 from onnx2jax.runtime.prepared import _MANY_LAYERS, Preparation
+from onnx2jax.runtime.variant import Variant
 from tests.models import assert_close, build, normal
 from tests.rewrite.graphs import graph_of, tensor, weight
 

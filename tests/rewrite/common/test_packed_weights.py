@@ -14,7 +14,7 @@ from onnx2jax.numerics import without_surrogates
 from onnx2jax.ops.quantization.gguf import FORMATS, dequantize_packed
 from onnx2jax.reader.codebooks import codebook
 from onnx2jax.rewrite.common import packed_weights
-from onnx2jax.runtime.executable import Variant
+from onnx2jax.runtime.variant import Variant
 from tests.models import assert_close, build, check, f32, integers, normal, onnxruntime, reference
 from tests.targets import pretending
 
