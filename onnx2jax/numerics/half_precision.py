@@ -38,9 +38,7 @@ def widen_halves(graph: Graph, round_products: bool = False, *, widen_products: 
     twins: dict[Value, Value] = {}
 
     def wide(x: Value) -> Value:
-        if x in twins or x.dtype not in HALF_FLOATS:
-            return twins.get(x, x)
-        return core.apply(x.op, wide(x.inputs[0])) if isinstance(x.op, core.Broadcast) else core.widen(x)
+        return twins[x] if x in twins else core.widen(x) if x.dtype in HALF_FLOATS else x
 
     def in_float32(op: Op, x: Value, *rest: Value) -> tuple[Value, ...]:
         """The left operand is rounded after its moves. The right one, a weight or a cache, keeps 16 bits."""

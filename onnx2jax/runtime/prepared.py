@@ -17,7 +17,6 @@ from onnx2jax.runtime.inputs import Tensor, on_device
 
 _MAX_GROWTH = 16  # unpacking or transforming a weight enlarges it by less; spreading it over a batch, by more
 _MAX_FREE_SLICE = 4096
-_MAX_VECTOR = 2**14  # the elements of a bias or a scale
 _SMALL = 2**18  # for up to so many elements, XLA would take longer to compile than NumPy takes to compute
 _MANY_LAYERS = 8  # so many that are prepared alike share a program, which saves compiling and scratch memory
 _QUICK_IN_NUMPY = (
@@ -147,9 +146,8 @@ def _is_free(x: Value) -> bool:
     match x:
         case Value(core.Slice()):
             return x.size <= _MAX_FREE_SLICE
-        case Value(core.Convert(), (source,)):  # a 16-bit matrix stays one, unless the file casts it
-            is_kept = source.dtype in dtypes.HALF_FLOATS and x.size > _MAX_VECTOR
-            return is_kept and source.op != core.Unary("rounded")
+        case Value(core.Convert(), (source,)):  # a 16-bit weight stays one, unless the file casts it
+            return source.dtype in dtypes.HALF_FLOATS and source.op != core.Unary("rounded")
         case Value(core.Broadcast() | core.Reshape() | core.Barrier() | core.Unary("stop_gradient")):
             return True
     return False

@@ -221,9 +221,11 @@ def test_float16_is_rounded_where_a_product_takes_it(processor, rng):
         x, k = tensor(2, 5, 6, depth, dtype=FLOAT16), stored("k", FLOAT16, 2, 3, depth, columns)
         b, w = stored("b", FLOAT16, columns), stored("w", FLOAT16, columns, 5)
         hidden = core.conv(x, k, (1, 1), (1, 1), [(1, 0), (1, 1)]) * 33 + b
-        given = eighths(rng, x) | eighths(rng, k) | eighths(rng, b) | eighths(rng, w)
-        y = core.convert(core.rounded(hidden) @ w, FLOAT32)
-        graph = agree(processor, hidden, y, given=given, kind="Product", tolerance=1e-6, mapped=not case)
+        own = stored("d", FLOAT16, 1, 2, 1, columns)
+        given = eighths(rng, x) | eighths(rng, k) | eighths(rng, b) | eighths(rng, w) | eighths(rng, own)
+        ys = core.rounded(hidden) @ w, core.conv(hidden, own, (1, 1), (1, 1), [(0, 0), (1, 1)], columns)
+        ys = [core.convert(y, FLOAT32) for y in ys]
+        graph = agree(processor, hidden, *ys, given=given, kind="Product", tolerance=1e-6, mapped=not case)
         assert {x.outputs[0].dtype for x in graph.nodes if isinstance(x.op, ToPanels)} == {FLOAT16}
 
 

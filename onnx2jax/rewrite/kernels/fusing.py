@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 from onnx2jax import core
 from onnx2jax.core import Graph, Node, TensorType, Value
-from onnx2jax.core.dtypes import FLOAT32, INT32
+from onnx2jax.core.dtypes import FLOAT16, FLOAT32, INT32
 from onnx2jax.core.graph import origin
 from onnx2jax.core.kernels.formulas import Formula
 from onnx2jax.core.kernels.ops import ColumnSums, Rows
 from onnx2jax.rewrite.common.whole_sums import needs_whole_sums
 from onnx2jax.rewrite.kernels.attention import attend, find_attention
-from onnx2jax.rewrite.kernels.operands import Operands
+from onnx2jax.rewrite.kernels.operands import Operands, unwidened
 from onnx2jax.rewrite.kernels.products import Builder, Ending, builder_for
 from onnx2jax.rewrite.kernels.regions import (
     MAX_NODES,
@@ -157,7 +157,8 @@ def _reduces(node: Node) -> bool:
 def _natural_columns(region: Region, y: Value) -> int:
     """The longest rows, up to a limit, along which every operand is either whole or repeated."""
     length = int(y.size)
-    for x in (x for node in region.nodes for x in node.inputs if x.node not in region.nodes):
+    operands = (x for node in region.nodes for x in node.inputs if x.node not in region.nodes)
+    for x in (unwidened(x, FLOAT16) for x in operands):
         runs = next((each.runs for each in readings(x) if each.runs and each.runs[-1].step in (0, 1)), ())
         length = math.gcd(length, runs[-1].size) if runs else length
     return next((n for n in range(min(length, 4096), 255, -1) if length % n == 0 and n % 16 == 0), length)

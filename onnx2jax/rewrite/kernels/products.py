@@ -33,6 +33,7 @@ _MAX_TAPS = 1024  # each has an address for every row of a task
 _MAX_EDGE = 32  # the padding of a depthwise line, which its code spells out
 # With fewer, Winograd's transforms or its larger weights cost too much.
 _WINOGRAD_CHANNELS, _WINOGRAD_PATCHES = 16, 12
+_MAX_WINOGRAD_MATRIX = 512**2  # elements; its weights are 36 such matrices in float32, beside the plain ones
 
 
 @dataclass(frozen=True)
@@ -198,7 +199,7 @@ def _convolution(
     if depth == columns == 1 and not transposed and len(slides) <= 2:
         if not _is_short(slides):
             x, slides = _padded(x, slides)
-        return _depthwise(slides, x, "sum", core.reshape(kernel, (1, -1, op.groups)), ending)
+        return _depthwise(slides, x, "sum", core.reshape(stored, (1, -1, op.groups)), ending)
     is_thin = x.shape[-1] <= FEW_CHANNELS and not transposed
     if is_thin:
         x, slides = _padded(x, slides)
@@ -234,8 +235,9 @@ def _padded(x: Value, slides: Sequence[Slide]) -> tuple[Value, tuple[Slide, ...]
 def _suits_winograd(x: Value, slides: Sequence[Slide], columns: int) -> bool:
     patches, pixels = (math.prod(-(-s.results // size) for s in slides) for size in (4, 1))
     is_plain = [(s.taps, s.stride, s.dilation) for s in slides] == [(3, 1, 1)] * 2
-    is_wide = min(int(x.shape[-1]), columns) >= _WINOGRAD_CHANNELS
-    return is_plain and is_wide and patches * int(x.shape[0]) >= _WINOGRAD_PATCHES and 8 * patches < pixels
+    depth = int(x.shape[-1])
+    has_width = min(depth, columns) >= _WINOGRAD_CHANNELS and depth * columns <= _MAX_WINOGRAD_MATRIX
+    return is_plain and has_width and patches * int(x.shape[0]) >= _WINOGRAD_PATCHES and 8 * patches < pixels
 
 
 def _transformed(kernel: Value) -> Value:

@@ -8,10 +8,10 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Graph, Node, Op, Value
-from onnx2jax.core.dtypes import FLOAT32, DType
+from onnx2jax.core.dtypes import FLOAT16, FLOAT32, DType
 from onnx2jax.core.kernels.formulas import TYPES, Formula, Given, Number, Step, is_step
 from onnx2jax.core.kernels.views import Run, View, merged
-from onnx2jax.rewrite.kernels.operands import Operands
+from onnx2jax.rewrite.kernels.operands import Operands, unwidened
 from onnx2jax.rewrite.kernels.strides import Strided, readings
 
 MAX_NODES = 48
@@ -138,9 +138,9 @@ class FormulaWriter:
         )
 
     def _read(self, old: Value) -> int:
-        x = self._new.get(old, old)
+        x = unwidened(self._new.get(old, old), FLOAT16)  # loading it widens it
         if (source := next(readings(x)).source).size == 1 and source.data is not None:
-            return self._number(np.asarray(source.data, x.dtype).flat[0], x.dtype)
+            return self._number(np.asarray(source.data, x.dtype).flat[0], old.dtype)
         if x.size != self._rows * self._columns:  # it has one number for each row
             x = core.broadcast_to(core.reshape(x, (self._rows, 1)), (self._rows, self._columns))
-        return self._add(self._operands.view(x, [self._columns], lambda steps: steps[0] in (0, 1)), x.dtype)
+        return self._add(self._operands.view(x, [self._columns], lambda steps: steps[0] in (0, 1)), old.dtype)
