@@ -20,15 +20,17 @@ from onnx2jax.rewrite.common.recognise import recognise
 from onnx2jax.rewrite.common.shared_heads import share_heads
 from onnx2jax.rewrite.common.simplify import simplify
 from onnx2jax.rewrite.kernels import make_kernels
-from onnx2jax.rewrite.rules import Note, Rewrite, Site, apply_rewrite
+from onnx2jax.rewrite.rules import Note, Rewrite, Site, apply_rewrite, only_on
 from onnx2jax.rewrite.target import Target
 
 
+@only_on(core.Composite)
 def plain_form(node: Node, site: Site) -> Value | None:
     """Replaces a composite with its body, once the target has had its choice of forms."""
     return core.inline(node.op, node.inputs) if isinstance(node.op, core.Composite) else None
 
 
+@only_on(core.SpareRows)
 def drop_spare_rows(node: Node, site: Site) -> Value | None:
     """Drops the notes that only a kernel reads, so that other rewrites see their patterns."""
     return node.inputs[0] if isinstance(node.op, core.SpareRows) else None

@@ -7,10 +7,10 @@ matches a pattern, and returns the node's new result. It returns None if the pat
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from onnx2jax import core
-from onnx2jax.core import Graph, Node, Value
+from onnx2jax.core import Graph, Node, Op, Value
 from onnx2jax.core.rebuilding import WITH_BODIES
 from onnx2jax.rewrite.target import Target
 
@@ -34,6 +34,18 @@ class Site:
 
 
 Rewrite: TypeAlias = Callable[[Node, Site], Value | Sequence[Value] | Declined | None]
+_Rewrite = TypeVar("_Rewrite", bound=Rewrite)
+_KINDS: dict[Rewrite, tuple[type[Op], ...]] = {}
+
+
+def only_on(*kinds: type[Op]) -> Callable[[_Rewrite], _Rewrite]:
+    """Says which kinds of op a rewrite can match, so that a pass asks it about no others."""
+
+    def noted(rewrite: _Rewrite) -> _Rewrite:
+        _KINDS[rewrite] = kinds
+        return rewrite
+
+    return noted
 
 
 @dataclass(frozen=True)
@@ -48,6 +60,9 @@ class Note:
 
 def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[Note] | None = None) -> Graph:
     """Applies a rewrite in one pass over the graph and the bodies in it, operands first."""
+    kinds = _KINDS.get(rewrite, (Op,))
+    if not any(issubclass(kind, kinds) for kind in graph.kinds):
+        return graph
 
     def make_rule(body: Graph) -> core.Rule:
         site = _site(body, target)
@@ -58,7 +73,9 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[No
             if results is not old.outputs:
                 for before, x in zip((*old.inputs, *old.outputs), (*operands, *results), strict=True):
                     site.users[x] = users.get(before, [])
-            if not results or (answer := rewrite(node := results[0].node, site)) is None:
+            if not results or not isinstance((node := results[0].node).op, kinds):
+                return results
+            if (answer := rewrite(node, site)) is None:
                 return results
             if notes is not None:
                 subject = type(node.op.meaning if isinstance(node.op, core.Composite) else node.op).__name__
@@ -74,7 +91,8 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[No
         inner = (
             x for node in body.nodes if isinstance(node.op, WITH_BODIES) for x in node.op.bodies.values()
         )
-        return any(rewrite(node, site) is not None for node in body.nodes) or any(map(matches, inner))
+        own = (node for node in body.nodes if isinstance(node.op, kinds))
+        return any(rewrite(node, site) is not None for node in own) or any(map(matches, inner))
 
     return core.apply_rule(graph, make_rule) if matches(graph) else graph
 

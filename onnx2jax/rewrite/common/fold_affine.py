@@ -5,9 +5,10 @@ That is an inference BatchNormalization. The folded kernel depends on weights al
 
 from onnx2jax import core
 from onnx2jax.core import Binary, Node, Value, dtypes
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 
+@only_on(Binary)
 def fold_affine(node: Node, site: Site) -> Value | None:
     """Moves a per-channel scale into the kernel of the convolution before it, and merges added shifts.
 

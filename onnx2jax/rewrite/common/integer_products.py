@@ -6,13 +6,14 @@ within 2²⁴, so a longer sum is split.
 
 from onnx2jax import core
 from onnx2jax.core import Node, Value, dtypes
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 _EXACT = 2**24
 _MAX_FACTOR = 256  # exact even where a product rounds its operands to bfloat16
 _MAX_PIECES = 64
 
 
+@only_on(core.Conv, core.Dot)
 def integer_products(node: Node, site: Site) -> Value | None:
     match node:
         case Node(core.Conv(dtype=None), (a, b)) if dtypes.is_integer(a.dtype):

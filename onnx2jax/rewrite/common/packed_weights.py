@@ -4,12 +4,13 @@ from onnx2jax import core
 from onnx2jax.core import WORD_BITS, Dot, Gather, Node, Value
 from onnx2jax.core.dtypes import FLOAT32, INT32, INT64, UINT8
 from onnx2jax.rewrite.common.coded_matrix import CodedMatrix, coded_matrix, packed
-from onnx2jax.rewrite.rules import Declined, Site
+from onnx2jax.rewrite.rules import Declined, Site, only_on
 
 _LARGE_WEIGHT = 2**16  # a smaller one stays in cache as floats, and unpacking would only add steps
 _SMALL = Declined("the weight is small")
 
 
+@only_on(Dot)
 def packed_products(node: Node, site: Site) -> Value | Declined | None:
     """Unpacks a weight inside its product. With few rows that is faster too, since less memory is read."""
     match node:
@@ -40,6 +41,7 @@ def _product(x: Value, weight: Value, summed: int, site: Site) -> Value | Declin
     return core.apply(op, x, stored.words, *stored.parts.values())
 
 
+@only_on(Gather)
 def packed_lookups(node: Node, site: Site) -> Value | Declined | None:
     """Takes rows of a quantized table first, and dequantizes only those."""
     match node:

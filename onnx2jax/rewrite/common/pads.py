@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from onnx2jax import core
 from onnx2jax.core import Conv, Node, Pad, Value
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 
+@only_on(Conv)
 def fold_pads(node: Node, site: Site) -> Value | None:
     """Lets a convolution add the zeros around its image itself, which saves a copy of the image."""
     match node:

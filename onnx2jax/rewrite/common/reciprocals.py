@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import Attention, Binary, Broadcast, Composite, Gelu, Graph, Node, Op, Value, dtypes
-from onnx2jax.rewrite.rules import Declined, Site
+from onnx2jax.rewrite.rules import Declined, Site, only_on
 
 _MAX_EXPONENT = 14  # the reciprocal of such a power of two is a normal number even in float16
 
 
+@only_on(Binary, Composite)
 def use_reciprocals(node: Node, site: Site) -> Value | Declined | None:
     """Turns a division into a product with the reciprocal.
 

@@ -10,7 +10,7 @@ from math import pi, sqrt
 from onnx2jax import core
 from onnx2jax.core import Binary, Dot, Node, Op, Value
 from onnx2jax.rewrite.common.patterns import Formula, Match, find
-from onnx2jax.rewrite.rules import Declined, Site
+from onnx2jax.rewrite.rules import Declined, Site, only_on
 
 _SHIFTED = ("sub", "x", ("max", "x"))
 _SOFTMAX = ("div", ("exp", _SHIFTED), ("sum", ("exp", _SHIFTED)))
@@ -40,6 +40,7 @@ _STEPS = core.Elementwise | core.Reshape | core.Transpose | core.Concat | core.S
 _MAX_STEPS = 16
 
 
+@only_on(Dot, Binary)
 def recognise(node: Node, site: Site) -> Value | Declined | None:
     y = node.outputs[0]
     match node.op:

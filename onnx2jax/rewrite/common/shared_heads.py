@@ -8,9 +8,10 @@ from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import Attention, Broadcast, Composite, Dot, Node, Op, Reshape, Value
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 
+@only_on(Dot, Composite)
 def share_heads(node: Node, site: Site) -> Value | None:
     singles: dict[Value, Value] = {}
 

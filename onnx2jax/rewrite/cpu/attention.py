@@ -7,9 +7,10 @@ from onnx2jax import core
 from onnx2jax.core import Attention, Composite, Dot, Node, Op, Softmax, Value
 from onnx2jax.rewrite.common.blocks import in_blocks
 from onnx2jax.rewrite.kernels.attention import has_attention
-from onnx2jax.rewrite.rules import Declined, Site
+from onnx2jax.rewrite.rules import Declined, Site, only_on
 
 
+@only_on(Composite)
 def attention_in_cache(node: Node, site: Site) -> Value | Declined | None:
     """Computes long attention a block of heads and queries at a time, so that the scores stay in cache."""
     match node:
@@ -18,6 +19,7 @@ def attention_in_cache(node: Node, site: Site) -> Value | Declined | None:
     return None
 
 
+@only_on(Composite)
 def divide_late(node: Node, site: Site) -> Value | Declined | None:
     """Divides by the softmax's sum after the product with the values, which saves a pass over the scores."""
     match node:

@@ -10,9 +10,10 @@ from onnx2jax import core
 from onnx2jax.core import Dot, Node, Value
 from onnx2jax.core.dtypes import INT32
 from onnx2jax.rewrite.common.offset_bytes import OffsetBytes, offset_bytes
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 
+@only_on(Dot)
 def byte_products(node: Node, site: Site) -> Value | None:
     match node:
         case Node(Dot() as op, (a, b)) if op == Dot(((a.rank - 1,), (0,))) and b.rank == 2:

@@ -21,7 +21,7 @@ from onnx2jax.rewrite.cpu.conv_rows import by_joined_rows
 from onnx2jax.rewrite.cpu.conv_transpose import by_phases
 from onnx2jax.rewrite.cpu.conv_winograd import SPAN, by_row_tiles, by_square_tiles
 from onnx2jax.rewrite.cpu.costs import SMALL_CHANNELS
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 from onnx2jax.rewrite.target import Target
 
 _Form: TypeAlias = Callable[[Conv, Value, Value, Shape], Value]
@@ -32,6 +32,7 @@ _MAX_COPY = 2**23  # elements that a form may spread a tensor into
 _WINOGRAD = ("row_tiles", "small_tiles", "large_tiles", "side_by_side")  # side_by_side may use the tiles
 
 
+@only_on(Conv, core.ConvTranspose)
 def choose_convolutions(node: Node, site: Site) -> Value | None:
     """Replaces a convolution, or a transposed one, with the form that the target expects to be fastest."""
     if any(0 in x.shape for x in (*node.inputs, *node.outputs)):

@@ -6,12 +6,13 @@ into that layout on every step.
 
 from onnx2jax import core
 from onnx2jax.core import Binary, Broadcast, Dot, Node, Transpose, Value
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 _FEW_QUERIES = 16  # enough for one token's queries in all the heads that share a key
 _MANY_KEYS = 4  # there must be at least this many keys for each query
 
 
+@only_on(Dot)
 def few_queries(node: Node, site: Site) -> Value | None:
     """Swaps the operands of a product of few queries and many keys, since the left one is read in place.
 

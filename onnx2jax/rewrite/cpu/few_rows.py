@@ -13,13 +13,14 @@ from onnx2jax import core
 from onnx2jax.core import Dot, Node, Value, dtypes
 from onnx2jax.rewrite.choice import Choice
 from onnx2jax.rewrite.cpu import costs
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 from onnx2jax.rewrite.target import Target
 
 _FEW_ROWS = 256  # with more rows, packing is too small a share to be worth a second copy of the weight
 _LARGE_WEIGHT = 2**14
 
 
+@only_on(Dot)
 def few_rows(node: Node, site: Site) -> Value | None:
     match node:
         case Node(Dot((_, (_,)), ((), ()) | ((0,), (0,))) as op, (x, weight)) if is_layer(op, x, weight):

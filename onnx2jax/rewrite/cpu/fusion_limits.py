@@ -2,7 +2,7 @@
 
 from onnx2jax import core
 from onnx2jax.core import Binary, Broadcast, Elementwise, Node, Unary, Value
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 _LARGE_BROADCAST = 2**18
 _WORTH_STORING = 2**12
@@ -58,6 +58,7 @@ def cut_long_chains(node: Node, site: Site) -> Value | None:
     return core.cond(is_true, lambda: [y], lambda: [core.full(y.shape, 0, y.dtype)])[0]
 
 
+@only_on(core.Concat)
 def store_appended(node: Node, site: Site) -> Value | None:
     """Keeps a concatenation that is both an output and used, as a cache is. XLA would make it twice."""
     if not (isinstance(node.op, core.Concat) and node.varies):

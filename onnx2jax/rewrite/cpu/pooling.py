@@ -5,13 +5,14 @@ from functools import reduce
 from onnx2jax import core
 from onnx2jax.core import Node, ReduceWindow, Value, dtypes
 from onnx2jax.rewrite.cpu.windows import taps
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 _MAX_TAPS = 27  # each position in the window is a term of the compiled loop
 _SHORT_SUM = 4
 _MANY_SUMS = 2**12
 
 
+@only_on(ReduceWindow)
 def pool_by_slices(node: Node, site: Site) -> Value | None:
     match node:
         case Node(ReduceWindow(name, window, strides, dilations, pads), (x,)) if (
@@ -26,6 +27,7 @@ def pool_by_slices(node: Node, site: Site) -> Value | None:
     return None
 
 
+@only_on(core.Reduce)
 def short_sums(node: Node, site: Site) -> Value | None:
     """Adds up a few branches or experts as slices, since XLA's reduction takes several times as long."""
     match node:

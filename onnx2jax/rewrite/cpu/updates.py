@@ -2,9 +2,10 @@
 
 from onnx2jax import core
 from onnx2jax.core import Barrier, DynamicUpdate, Node, Value
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 
+@only_on(Barrier)
 def update_once(node: Node, site: Site) -> Value | None:
     """Writes one row of a decoder's cache with a scatter, which XLA never repeats.
 

@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 from onnx2jax import core
 from onnx2jax.core import Concat, Node, Slice, Value, dtypes
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 _MANY = 128  # more than any form of a convolution slices a tensor into
 _GROUP = 32
 
 
+@only_on(Slice)
 def share_slices(node: Node, site: Site) -> Value | None:
     """Hides where each of a tensor's many slices starts, so that those of one size are the same kernel."""
     match node:
@@ -56,6 +57,7 @@ def _hidden(numbers: Sequence[int]) -> Sequence[Value]:
     )
 
 
+@only_on(Concat)
 def concat_in_groups(node: Node, site: Site) -> Value | None:
     match node:
         case Node(Concat(axis), pieces) if len(pieces) >= _MANY and node.varies:

@@ -12,9 +12,10 @@ from onnx2jax.rewrite.cpu.byte_products import byte_products
 from onnx2jax.rewrite.kernels.products import FEW_CHANNELS, builder_for
 from onnx2jax.rewrite.kernels.regions import is_sized
 from onnx2jax.rewrite.kernels.zero_points import split_zero_points
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 
+@only_on(core.Dot, Conv, core.ReduceWindow)
 def narrow_operands(node: Node, site: Site) -> Value | None:
     """Takes the first form that applies: a kernel's on 8 or 16 bits, XLA's on bytes, or exact floats."""
     match node:

@@ -8,11 +8,12 @@ from onnx2jax.core.dtypes import FLOAT32
 from onnx2jax.rewrite.common.whole_sums import needs_whole_sums
 from onnx2jax.rewrite.kernels.batches import LARGE
 from onnx2jax.rewrite.kernels.regions import is_sized
-from onnx2jax.rewrite.rules import Declined, Site
+from onnx2jax.rewrite.rules import Declined, Site, only_on
 
 _MIN_CHANNELS = 32  # of a part; a kernel with a shorter sum spends its time on its results
 
 
+@only_on(Conv)
 def convolve_parts(node: Node, site: Site) -> Value | Declined | None:
     """Adds up a convolution of each part. Each kernel adds the sum so far as it would a residual."""
     match node:

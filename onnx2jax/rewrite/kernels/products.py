@@ -26,7 +26,7 @@ from onnx2jax.core.kernels.views import View
 from onnx2jax.rewrite.cpu.conv_transpose import by_phases
 from onnx2jax.rewrite.kernels.operands import Operands, unwidened
 from onnx2jax.rewrite.kernels.regions import is_sized
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 FEW_CHANNELS = 8  # an image with no more is read in whatever layout it has
 _MAX_TAPS = 1024  # each has an address for every row of a task
@@ -57,6 +57,7 @@ class Ending:
 Builder: TypeAlias = Callable[[Sequence[Value], Ending], Kernel]
 
 
+@only_on(ConvTranspose)
 def narrow_transposed(node: Node, site: Site) -> Value | None:
     """Gives a transposed convolution with few channels a set of them for each phase, to fill its vectors."""
     match node:

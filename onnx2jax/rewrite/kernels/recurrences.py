@@ -17,7 +17,7 @@ from onnx2jax.rewrite.kernels.regions import (
     without_leading_moves,
 )
 from onnx2jax.rewrite.kernels.strides import readings
-from onnx2jax.rewrite.rules import Declined, Site
+from onnx2jax.rewrite.rules import Declined, Site, only_on
 
 _MAX_NODES = 200
 
@@ -113,6 +113,7 @@ class _Loop(Operands):
         return Stage(target, self.width(x), (Step(source, (), x.dtype),))
 
 
+@only_on(Scan)
 def whole_recurrences(node: Node, site: Site) -> Sequence[Value] | Declined | None:
     """Runs all the steps of a recurrent layer in one call, where XLA would start several kernels for each."""
     if not (isinstance(op := node.op, Scan) and op.carries and site.target.kernels and is_sized(node)):

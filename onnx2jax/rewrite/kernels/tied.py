@@ -4,11 +4,12 @@ from onnx2jax import core
 from onnx2jax.core import Gather, Node, Reshape, Transpose, Value
 from onnx2jax.core.dtypes import INT32, INT64
 from onnx2jax.core.kernels.ops import ToPanels
-from onnx2jax.rewrite.rules import Site
+from onnx2jax.rewrite.rules import Site, only_on
 
 _LARGE = 2**20  # elements; a smaller table is not worth the slower lookup
 
 
+@only_on(Gather)
 def look_up_in_panels(node: Node, site: Site) -> Value | None:
     """Gathers a table's rows from the panels that a product has made of it, so that only those are held."""
     match node:
