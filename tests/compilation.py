@@ -2,9 +2,9 @@
 
 import os
 from contextlib import contextmanager
-from unittest.mock import patch
 
 import jax
+import pytest
 
 # XLA's older code generator takes a third of the time, but only JAX 0.10 has it. XLA keeps a flag's last
 # value, so the default is spelled out too. The older one casts a tiny negative number to NaN in the `fnuz`
@@ -29,7 +29,9 @@ def compiling_fast():
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", True)
     try:
-        with patch.dict(os.environ, XLA_FLAGS=_joined(os.environ.get("XLA_FLAGS", ""), _FAST)):
+        # `mock.patch.dict` would rebuild the whole environment, under threads of XLA that may still read it.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("XLA_FLAGS", _joined(os.environ.get("XLA_FLAGS", ""), _FAST))
             yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
