@@ -230,6 +230,14 @@ def test_float16_is_rounded_where_a_product_takes_it(processor, rng):
 
 
 @on_each(WIDTHS)
+@pytest.mark.parametrize("dtype", [INT32, np.dtype(bool)], ids=str)
+def test_a_cast_from_float16_that_a_kernel_reads_is_not_passed_over(processor, dtype):
+    cast = core.convert(stored("h", FLOAT16, 4, 16), dtype)
+    y = core.where(cast, x := tensor(4, 16), -x) if dtype.kind == "b" else cast + tensor(4, 16, dtype=INT32)
+    agree(processor, y, kind="Rows", tolerance=0)
+
+
+@on_each(WIDTHS)
 def test_float16_conversions_keep_their_edge_cases(processor):
     edges = np.float32(
         [np.nan, np.inf, -np.inf, -0.0, 65504, 65519.9, 65520, 6e-8, 2.9e-8, 2049, 2051, -3.5, 1e9]

@@ -38,9 +38,7 @@ def choose_convolutions(node: Node, site: Site) -> Value | None:
     if any(0 in x.shape for x in (*node.inputs, *node.outputs)):
         return None
     # A generated kernel before or after it would hide that its sums must be whole.
-    plain_sums = isinstance(node.op, Conv | core.ConvTranspose) and (
-        site.target.kernels is not None or needs_whole_sums(node, site.users)
-    )
+    plain_sums = site.target.kernels is not None or needs_whole_sums(node, site.users)
     match node:
         case Node(Conv() as op, (x, kernel)):
             return _convolve(site.target, op, x, kernel, plain_sums)

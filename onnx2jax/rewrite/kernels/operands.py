@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from onnx2jax import core
 from onnx2jax.core import Value
-from onnx2jax.core.dtypes import DType
+from onnx2jax.core.dtypes import FLOAT32, INT32, DType
 from onnx2jax.core.kernels.ops import Kernel, Panels, Processor, ToPanels
 from onnx2jax.core.kernels.views import View
 from onnx2jax.rewrite.kernels.strides import readings
@@ -20,11 +20,12 @@ def panel_width(processor: Processor, columns: int) -> int:
 
 
 def unwidened(x: Value, dtype: DType) -> Value:
-    """The value of that type from which `x` has been converted, or else `x` itself.
+    """The value of that type from which `x` has been widened, or else `x` itself.
 
     An operand may no longer be the conversion that it was, since another kernel may have taken that in.
     """
-    return x.inputs[0] if isinstance(x.op, core.Convert) and x.inputs[0].dtype == dtype else x
+    widening = core.Convert(FLOAT32 if dtype.kind == "f" else INT32)
+    return x.inputs[0] if x.op == widening and x.inputs[0].dtype == dtype else x
 
 
 class Operands:
