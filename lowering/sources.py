@@ -1,5 +1,7 @@
 """Constants, ranges and random numbers."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -47,4 +49,6 @@ def _fold_in(op: core.FoldIn, context: Context, key: jax.Array, data: jax.Array)
 @lower.register
 def _random(op: core.Random, context: Context, key: jax.Array) -> Lowered:
     draw = jax.random.normal if op.distribution == "normal" else jax.random.uniform
-    return draw(_key(key), context.shape(op.shape), context.dtype(op.dtype))
+    shape = context.shape(op.shape)
+    # A vector has the same numbers, and XLA on a CPU compiles it in as little as a quarter of the time.
+    return draw(_key(key), (math.prod(shape),), context.dtype(op.dtype)).reshape(shape)

@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from onnx2jax import core
-from onnx2jax.core.kernels.ops import Kernel, Panels, ToPanels
+from onnx2jax.core.kernels.ops import Kernel, Panels, ToPanels, ToWinograd
 from onnx2jax.core.kernels.views import RESULT, Run, View, merged
 from onnx2jax.lowering.context import Context, Lowered, lower
 
@@ -54,12 +54,19 @@ def _kernel(op: Kernel, context: Context, *operands: jax.Array) -> Lowered:
 
 @lower.register
 def _to_panels(op: ToPanels, context: Context, x: jax.Array) -> Lowered:
+    x = x.reshape(len(x), -1, x.shape[-1])
     groups, rows, columns = x.shape
     if columns < op.width:
         x = jnp.pad(x, ((0, 0), (0, 0), (0, op.width - columns)))
     elif columns % op.width:
         x = jnp.concatenate([x[..., : columns - columns % op.width], x[..., -op.width :]], 2)
     return x.reshape(groups, rows // op.word, op.word, -1, op.width).transpose(0, 3, 1, 4, 2)
+
+
+@lower.register
+def _to_winograd(op: ToWinograd, context: Context, x: jax.Array) -> Lowered:
+    taps = x.reshape(x.shape[1], 9, -1, x.shape[3]).astype(np.float32)
+    return jnp.einsum("mt,ptdc->pmdc", op.factors(), taps, precision="highest")
 
 
 def _types(*operands: object, op: Kernel) -> list[jax.core.ShapedArray]:

@@ -40,10 +40,11 @@ def check_shape(name: str, x: Value | TensorType, shape: Sequence[Size]) -> None
 
 
 def check_sizes(shape: Shape) -> Shape:
-    if any(isinstance(size, int) and not 0 <= size < 2**63 for size in shape):
-        raise ShapeError(f"{list(shape)} is not a possible shape")
     for size in shape:
-        require(size)
+        if not isinstance(size, int):
+            require(size)
+        elif not 0 <= size < 2**63:
+            raise ShapeError(f"{list(shape)} is not a possible shape")
     return shape
 
 

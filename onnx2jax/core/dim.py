@@ -7,7 +7,7 @@ import operator
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Literal, NoReturn, Protocol, Self, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -80,25 +80,17 @@ class Dim:
         return hash(self._text)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Dim) and self._terms == other._terms
+        return self is other or (isinstance(other, Dim) and self._terms == other._terms)
 
     def __add__(self, other: Size) -> Size:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        if other == 0:
-            return self
-        return _collect([*self._terms.items(), *_terms(other).items()])
+        return self if other == 0 else _sum(self, other)
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, _OPERANDS):
             return NotImplemented
-        if other == 1:
-            return self
-        return _collect(
-            (tuple(sorted(m + n, key=_atom_order)), c * d)
-            for m, c in self._terms.items()
-            for n, d in _terms(other).items()
-        )
+        return self if other == 1 else _product(self, other)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -205,10 +197,12 @@ def is_none_of(size: Size, *options: Size) -> bool:
 
     If that is unknown it is taken to equal one of them, which on bounded sizes becomes a guard.
     """
+    if size in options:
+        return False
     possible = [option for option in options if same_size(size, option) is not False]
     if len(possible) == 1:
         return differ(size, *possible)
-    if possible and size not in possible and guide.get() is not None:
+    if possible and guide.get() is not None:
         require(-reduce(min_size, (_distance(size, option) for option in possible)))
     return not possible
 
@@ -255,10 +249,7 @@ def ceil_div(a: Size, b: Size) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return math.prod(cast("Iterable[int]", sizes))
 
 
 def is_static(sizes: Iterable[Size]) -> bool:
@@ -332,6 +323,18 @@ def _collect(terms: Iterable[tuple[_Monomial, int]]) -> Size:
         total[monomial] = total.get(monomial, 0) + coefficient
     total = {monomial: coefficient for monomial, coefficient in total.items() if coefficient}
     return Dim(total) if any(total) else total.get((), 0)
+
+
+# A model asks the same few questions in every layer, and a result that is shared keeps its bounds.
+@lru_cache(maxsize=1024)
+def _sum(a: Dim, b: Size) -> Size:
+    return _collect([*a._terms.items(), *_terms(b).items()])
+
+
+@lru_cache(maxsize=1024)
+def _product(a: Dim, b: Size) -> Size:
+    pairs = ((m + n, c * d) for m, c in a._terms.items() for n, d in _terms(b).items())
+    return _collect((tuple(sorted(atoms, key=_atom_order)), c) for atoms, c in pairs)
 
 
 def _atom_order(atom: _Atom) -> tuple[str, str]:

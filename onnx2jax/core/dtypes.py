@@ -1,8 +1,5 @@
 """Element types: NumPy dtypes, numbered as ONNX numbers them."""
 
-import math
-import mmap
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any, TypeAlias
 
@@ -95,24 +92,3 @@ def at_least_float32(dtype: DType) -> DType:
 @lru_cache(maxsize=64)
 def dtype_name(dtype: DType) -> str:
     return "string" if dtype == STRING else dtype.name
-
-
-ALIGNMENT = 64  # of memory that JAX on a CPU adopts without a copy
-_OWN_PAGES = 2**18  # bytes
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
-    """Zeros that JAX can adopt. Many get pages of their own, which unlike a heap's go back to the system."""
-    if (size := math.prod(shape) * dtype.itemsize) >= _OWN_PAGES:
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        with suppress(AttributeError, OSError):  # not every system has huge pages
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        return np.ndarray(shape, dtype, pages)
-    memory = np.zeros(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % ALIGNMENT)
-
-
-def aligned_copy(array: Array) -> Array:
-    copy = aligned_zeros(array.shape, array.dtype)
-    copy[...] = array
-    return copy

@@ -267,7 +267,9 @@ def _typed(*operands: Operand) -> list[Value]:
 
 
 def broadcast_together(*values: Value) -> list[Value]:
-    shape = broadcast_shapes(*(x.shape for x in values))
+    if len(shapes := dict.fromkeys([x.shape for x in values])) == 1:
+        return list(values)
+    shape = broadcast_shapes(*shapes)
     return [broadcast_to(x, shape) for x in values]
 
 

@@ -257,7 +257,7 @@ def reapply(node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
     """Builds a node's op on other operands. Where their types are as before, it skips the shape rule."""
     can_fold = True
     for old, new in zip(node.inputs, inputs, strict=True):
-        if (new.type is not old.type and new.type != old.type) or not is_static(new.type.shape):
+        if (new.type is not old.type and new.type != old.type) or Dim in map(type, new.shape):
             return apply_many(node.op, *inputs)  # a shape rule may also record a guard on a symbol
         can_fold &= new.data is not None
     if can_fold:
@@ -272,9 +272,10 @@ def _fold(op: Op, inputs: Sequence[Value], result: TensorType) -> Array | None:
     """
     if isinstance(op, Constant):
         return op.value
-    if any(x.data is None for x in inputs) or not is_static(result.shape):
-        return None
-    if max(static((product(result.shape), *result.shape))) > MAX_FOLDED_SIZE:
+    for x in inputs:
+        if x.data is None:
+            return None
+    if not is_static(result.shape) or max(static((product(result.shape), *result.shape))) > MAX_FOLDED_SIZE:
         return None
     if any(holds_dims(x) and (is_float(x.dtype) or not op.folds_dims) for x in inputs):
         return None  # arithmetic on Dims is integer arithmetic

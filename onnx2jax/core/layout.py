@@ -88,8 +88,9 @@ class Broadcast(Op):
         return TensorType(x.dtype, check_sizes(self.shape))
 
     def fold(self, *operands: Array) -> Array:
-        added = without(range(len(self.shape)), self.axes)
-        return np.broadcast_to(np.expand_dims(operands[0], added), static(self.shape))
+        sizes = dict(zip(self.axes, operands[0].shape, strict=True))
+        aligned = operands[0].reshape([sizes.get(axis, 1) for axis in range(len(self.shape))])
+        return np.broadcast_to(aligned, static(self.shape))
 
 
 @dataclass(frozen=True)

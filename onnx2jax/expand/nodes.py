@@ -136,9 +136,9 @@ def call_operator(
     ]
     arguments = [_argument(node, operator, index, item) for index, item in enumerate(inputs)]
     attributes = {key: bind(x) if isinstance(x, OnnxGraph) else x for key, x in node.attributes.items()}
-    if "output_count" in operator.signature.parameters:
+    if "output_count" in operator.keywords:
         attributes["output_count"] = len(node.outputs)
-    if "used_outputs" in operator.signature.parameters:
+    if "used_outputs" in operator.keywords:
         attributes["used_outputs"] = [index for index, name in enumerate(node.outputs) if name in used]
     _check_attributes(operator, attributes)
     result = operator.function(*arguments, **attributes)
@@ -169,11 +169,9 @@ def _argument(node: OnnxNode, operator: Operator, index: int, item: Item | None)
 
 
 def _check_attributes(operator: Operator, attributes: Mapping[str, object]) -> None:
-    parameters = operator.signature.parameters.values()
-    keywords = {p.name: p for p in parameters if p.kind == p.KEYWORD_ONLY}
-    unknown = attributes.keys() - keywords.keys()
-    if unknown and not any(p.kind == p.VAR_KEYWORD for p in parameters):
+    unknown = attributes.keys() - operator.keywords.keys()
+    if unknown and not any(p.kind == p.VAR_KEYWORD for p in operator.signature.parameters.values()):
         raise UnsupportedError(f'unknown attribute "{min(unknown)}"')
-    for name, parameter in keywords.items():
-        if parameter.default is parameter.empty and name not in attributes:
+    for name, is_required in operator.keywords.items():
+        if is_required and name not in attributes:
             raise InvalidModelError(f'the required attribute "{name}" is missing')

@@ -100,10 +100,21 @@ class Operator:
         return [p for p in self.signature.parameters.values() if p.kind < p.KEYWORD_ONLY]
 
     @cached_property
+    def keywords(self) -> dict[str, bool]:
+        """For each attribute that the function names, whether it is required."""
+        named = (p for p in self.signature.parameters.values() if p.kind == p.KEYWORD_ONLY)
+        return {p.name: p.default is p.empty for p in named}
+
+    @cached_property
     def _parts(self) -> dict[str, tuple[object, ...]]:
         """For each input: its annotation, the members of that if it is a union, and their Role marks."""
         members = {p.name: (self.hints[p.name], *get_args(self.hints[p.name])) for p in self.inputs}
         return {name: (*ms, *(mark for m in ms for mark in get_args(m))) for name, ms in members.items()}
+
+    @cached_property
+    def _roles(self) -> dict[str, Role]:
+        marks = ((name, x) for name, parts in self._parts.items() for x in reversed(parts))
+        return {name: x for name, x in marks if isinstance(x, Role)}
 
     def input(self, index: int) -> inspect.Parameter | None:
         if index < len(self.inputs):
@@ -112,8 +123,7 @@ class Operator:
 
     def role(self, index: int) -> Role | None:
         parameter = self.input(index)
-        parts = self._parts[parameter.name] if parameter else ()
-        return next((part for part in parts if isinstance(part, Role)), None)
+        return self._roles.get(parameter.name) if parameter else None
 
     def accepts(self, index: int, item: Item | None) -> bool:
         """Whether input `index` may be a value of this kind. An input with a role must be a tensor."""
@@ -169,4 +179,7 @@ def find_operator(domain: str, name: str, opset: int) -> Operator | None:
                 importlib.import_module(versions[0].function.__module__)  # another thread may be inside it
                 _COMPLETE.add((domain, name))
                 break
-    return next((op for op in reversed(OPERATORS.get((domain, name), [])) if op.since <= opset), None)
+    for version in reversed(OPERATORS.get((domain, name), ())):
+        if version.since <= opset:
+            return version
+    return None

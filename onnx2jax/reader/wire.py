@@ -10,7 +10,8 @@ from typing import BinaryIO, TypeAlias
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto
 
-from onnx2jax.core.dtypes import Array, aligned_zeros
+from onnx2jax.core.dtypes import Array
+from onnx2jax.core.memory import aligned_zeros
 
 RawData: TypeAlias = dict[int, Array]  # the bytes of initializers, by their positions in the main graph
 

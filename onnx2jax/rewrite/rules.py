@@ -7,6 +7,7 @@ matches a pattern, and returns the node's new result. It returns None if the pat
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeAlias, TypeVar
 
 from onnx2jax import core
@@ -31,6 +32,11 @@ class Site:
     def used_once(self, x: Value) -> bool:
         """True if `x` has at most one use. A value that this rewrite has just made counts as used once."""
         return len(self.users.get(x, ())) <= 1
+
+    @cached_property
+    def functions(self) -> set[str]:
+        """The names of the unary functions in the graph. A pattern that has another need not be tried."""
+        return {x.op.name for x in self.users if isinstance(x.op, core.Unary)}
 
 
 Rewrite: TypeAlias = Callable[[Node, Site], Value | Sequence[Value] | Declined | None]

@@ -12,6 +12,7 @@ from jax.extend.core import get_opaque_trace_state
 from onnx2jax import core
 from onnx2jax.core import InputError, Item, Size, TensorType, Value, dtypes
 from onnx2jax.core.dtypes import Array, DType
+from onnx2jax.core.memory import ALIGNMENT, aligned_copy
 from onnx2jax.lowering import Context, sub_byte, symbolic, types
 from onnx2jax.reader import Declared
 
@@ -65,8 +66,8 @@ def is_on_accelerator(array: object) -> bool:
 
 def on_device(array: Array) -> jax.Array:
     """Gives JAX an array that nobody else holds. On a CPU it takes no copy of one that is aligned."""
-    if not array.flags.c_contiguous or array.ctypes.data % dtypes.ALIGNMENT:
-        array = dtypes.aligned_copy(array)
+    if not array.flags.c_contiguous or array.ctypes.data % ALIGNMENT:
+        array = aligned_copy(array)
     with jax.core.eval_context(), jax.enable_x64(types.is_wide(array.dtype)), jax.transfer_guard("allow"):
         result: jax.Array = jax.device_put(array)
         return result

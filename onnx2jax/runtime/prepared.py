@@ -11,7 +11,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import Graph, Node, Value, dtypes
 from onnx2jax.core.dtypes import Array
-from onnx2jax.core.kernels.ops import ToPanels
+from onnx2jax.core.kernels.ops import ToPanels, ToWinograd
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.runtime.inputs import Tensor, on_device
 
@@ -21,7 +21,7 @@ _SMALL = 2**18  # for up to so many elements, XLA would take longer to compile t
 _MANY_LAYERS = 8  # so many that are prepared alike share a program, which saves compiling and scratch memory
 _QUICK_IN_NUMPY = (
     core.Weight | core.Reshape | core.Transpose | core.Slice | core.Pad | core.Concat | core.StackLayers
-    | core.Broadcast | core.Convert | core.Dot | ToPanels
+    | core.Broadcast | core.Convert | core.Dot | ToPanels | ToWinograd
 )  # fmt: skip
 
 
@@ -38,20 +38,22 @@ class Preparation:
         self._compiled = jax.jit(prepare_weights, static_argnums=0)
         self._recipes: dict[str, Callable[..., list[jax.Array]]] = {}
 
-    def in_numpy(self, key: str, weight: Callable[[str], Tensor]) -> jax.Array | None:
-        """Computes a value with no compilation, if it is small or only moves elements, and is on the CPU."""
-        x, context = self.values[key], self.context
+    def in_numpy(self, wanted: Sequence[str], weight: Callable[[str], Tensor]) -> dict[str, jax.Array]:
+        """Computes, with no compilation, those values on the CPU that are small or only move elements."""
+        values = {key: x for key in wanted if self._suits_numpy(x := self.values[key])}
+        nodes = core.ancestors(values.values())
+        stored = {n.outputs[0]: weight(n.op.name) for n in nodes if isinstance(n.op, core.Weight)}
+        if not all(map(_is_on_host, stored.values())):
+            return {}
+        given = {y: np.asarray(array, y.dtype) for y, array in stored.items()}
+        found = core.evaluate_in_numpy(values.values(), given, lambda _: True)
+        return {key: on_device(found[x]) for key, x in values.items() if x in found}
+
+    def _suits_numpy(self, x: Value) -> bool:
         nodes = core.ancestors([x])
         is_cheap = all(isinstance(n.op, _QUICK_IN_NUMPY) or n.outputs[0].size <= _SMALL for n in nodes)
         types = {y.dtype for node in nodes for y in node.outputs}
-        if not is_cheap or any(y.kind not in "biuf" or context.dtype(y) != y for y in types):
-            return None
-        stored = {n.outputs[0]: weight(n.op.name) for n in nodes if isinstance(n.op, core.Weight)}
-        if not all(map(_is_on_host, stored.values())):
-            return None
-        given = {y: np.asarray(array, y.dtype) for y, array in stored.items()}
-        result = core.evaluate_in_numpy([x], given, lambda _: True).get(x)
-        return None if result is None else on_device(result)
+        return is_cheap and all(y.kind in "biuf" and self.context.dtype(y) == y for y in types)
 
     def in_xla(self, wanted: Sequence[str], weights: Mapping[str, Tensor]) -> dict[str, jax.Array]:
         nodes = core.ancestors(self.values[key] for key in wanted)
@@ -87,7 +89,8 @@ def unpacker(x: Value) -> Callable[[Array], Array] | None:
         return None
 
     def unpack(array: Array) -> Array:
-        array = packing.unpacked(array, int(x.inputs[0].shape[2]))
+        shape = core.static(x.inputs[0].shape)
+        array = packing.unpacked(array, shape[-1]).reshape(shape)
         for node in moves[1:]:
             if isinstance(node.op, core.Transpose):
                 array = array.transpose(np.argsort(node.op.perm))

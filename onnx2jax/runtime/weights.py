@@ -1,7 +1,7 @@
 """A model's weights, and what has been prepared from them."""
 
 import weakref
-from collections import ChainMap
+from collections import ChainMap, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
@@ -13,6 +13,7 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import Graph, dtypes
 from onnx2jax.core.dtypes import Array
+from onnx2jax.core.memory import aligned_copy
 from onnx2jax.lowering import Context, types
 from onnx2jax.lowering.inference import TwoForms
 from onnx2jax.rewrite.target import core_count
@@ -34,7 +35,7 @@ def owned(arrays: dict[str, Array], names: Sequence[str]) -> Iterator[tuple[str,
 
     def take(name: str) -> tuple[str, Array]:
         array = arrays.pop(name)
-        return name, array if array.flags.writeable else dtypes.aligned_copy(array)
+        return name, array if array.flags.writeable else aligned_copy(array)
 
     with ThreadPoolExecutor(min(core_count(), _MAX_THREADS)) as threads:
         for start in range(0, len(names), _COPIED_TOGETHER):
@@ -127,13 +128,14 @@ class Weights:
             x = self._loaded[name].borrowed(name) if name in self._loaded else self.arrays[name]
             return _entering(x, preparation.context)
 
-        def in_numpy(key: str) -> jax.Array | None:
+        def in_numpy(keys: Sequence[str]) -> dict[str, jax.Array]:
             with jax.default_device(device):
-                result = preparation.in_numpy(key, weight)
-            if result is not None and (unpack := unpacker(preparation.values[key])):
-                for name in self._loaded.keys() & preparation.weights[key]:
-                    self._loaded[name].offer(name, result, unpack)
-            return result
+                results = preparation.in_numpy(keys, weight)
+            for key, result in results.items():
+                if unpack := unpacker(preparation.values[key]):
+                    for name in self._loaded.keys() & preparation.weights[key]:
+                        self._loaded[name].offer(name, result, unpack)
+            return results
 
         def in_xla(keys: Sequence[str]) -> dict[str, jax.Array]:
             with jax.default_device(device):
@@ -141,8 +143,11 @@ class Weights:
                     keys, {x: weight(x) for key in keys for x in preparation.weights[key]}
                 )
 
+        groups = defaultdict(list)  # values of the same weights may share steps
+        for key in keys:
+            groups[preparation.weights[key] or key].append(key)
         with ThreadPoolExecutor(min(core_count(), _MAX_THREADS)) as threads:
-            made = {key: x for key, x in zip(keys, threads.map(in_numpy, keys), strict=True) if x is not None}
+            made = {key: x for found in threads.map(in_numpy, groups.values()) for key, x in found.items()}
             return made | threads.submit(in_xla, [key for key in keys if key not in made]).result()
 
     def _find(self, key: str, op: core.Op) -> Tensor | None:

@@ -16,7 +16,7 @@ from tests.rewrite.graphs import graph_of, tensor, weight
 
 
 def in_numpy(value, weights, context):
-    return Preparation({"key": value}, context).in_numpy("key", weights.__getitem__)
+    return Preparation({"key": value}, context).in_numpy(["key"], weights.__getitem__).get("key")
 
 
 def test_numpy_prepares_what_xla_would():

@@ -1,15 +1,17 @@
 """The kinds of kernel."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import numpy as np
 
-from onnx2jax.core.dim import static
-from onnx2jax.core.dtypes import Array, DType, aligned_zeros
+from onnx2jax.core.dim import product, static
+from onnx2jax.core.dtypes import FLOAT32, Array, DType
 from onnx2jax.core.graph import Op, TensorType
 from onnx2jax.core.kernels.formulas import Formula
 from onnx2jax.core.kernels.views import View
+from onnx2jax.core.memory import aligned_zeros
 
 
 @dataclass(frozen=True)
@@ -77,28 +79,36 @@ class Panels:
 
 @dataclass(frozen=True)
 class ToPanels(Op):
-    """Packs [group, row, column] as [group, panel, row, column], with `word` rows to a column."""
+    """Packs [group, *rows, column] as [group, panel, row, column], with `word` rows to a column.
+
+    The rows may have several axes, since to merge those of a transposed kernel would take a copy.
+    """
 
     width: int
     word: int
 
     def infer(self, *operands: TensorType) -> TensorType:
-        groups, rows, columns = operands[0].shape
-        shape = groups, -(-columns // self.width), rows // self.word, self.width, self.word
+        groups, *rows, columns = operands[0].shape
+        shape = groups, -(-columns // self.width), product(rows) // self.word, self.width, self.word
         return TensorType(operands[0].dtype, shape)
 
     def fold(self, *operands: Array) -> Array:
         (x,), width = operands, self.width
         packed = aligned_zeros(static(self.infer(TensorType(x.dtype, x.shape)).shape), x.dtype)
-        rows, whole = x.reshape(len(x), -1, self.word, x.shape[2]), x.shape[2] // width
-        panels = rows[..., : whole * width].reshape(*rows.shape[:3], whole, width)
-        packed[:, :whole] = panels.transpose(0, 3, 1, 4, 2)
+        whole, columns = x.shape[-1] // width, x.shape[-1]
+        rows = x.reshape(*x.shape[:-2], -1, self.word, columns)
+        panels = packed.reshape(*packed.shape[:2], *rows.shape[1:-2], width, self.word).swapaxes(-1, -2)
+        source = np.moveaxis(rows[..., : whole * width].reshape(*rows.shape[:-1], whole, width), -2, 1)
+        target = panels[:, :whole]
+        if whole and self.word == 1 and x.strides[-1] == x.itemsize:  # a line moves much faster as one item
+            source, target = (y.view(f"V{width * x.itemsize}") for y in (source, target))
+        target[...] = source
         if whole < packed.shape[1]:
-            packed[:, whole, :, : x.shape[2]] = rows[..., -width:].swapaxes(2, 3)
+            panels[:, whole, ..., :columns] = rows[..., -width:]
         return packed
 
     def unpacked(self, packed: Array, columns: int) -> Array:
-        """The inverse of `fold`."""
+        """The inverse of `fold`, with the rows on one axis."""
         rows = packed.transpose(0, 2, 4, 1, 3).reshape(len(packed), -1, packed.shape[1] * self.width)
         if (overlap := -columns % self.width) == 0 or columns < self.width:
             return rows[..., :columns]
@@ -140,6 +150,31 @@ class Winograd(Kernel):
 
 
 WINOGRAD_POINTS = 0.625, 1.5  # with their negatives, 0 and infinity; they round less than 1 and 2 do
+
+
+@dataclass(frozen=True)
+class ToWinograd(Op):
+    """Turns the panels of a 3×3 kernel into `Winograd`'s, with 36 matrices in float32 for each 9."""
+
+    @staticmethod
+    def factors() -> Array:
+        """The share of each of the 9 taps in each of the 36 matrices."""
+        points = [0, *(sign * point for point in WINOGRAD_POINTS for sign in (1, -1))]
+        rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
+        along = np.array([*rows, [0, 0, 1]])
+        return np.kron(along, along).astype(FLOAT32)
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        _, panels, rows, width, _ = operands[0].shape
+        return TensorType(FLOAT32, (panels, 36, rows // 9, width))
+
+    def fold(self, *operands: Array) -> Array:
+        (x,) = operands
+        result = aligned_zeros(static(self.infer(TensorType(x.dtype, x.shape)).shape), FLOAT32)
+        taps = x.reshape(len(result), 9, *result.shape[2:]).astype(FLOAT32, copy=False)
+        # Many small products, since for a large one BLAS would start threads and keep a buffer for each.
+        np.matmul(self.factors(), taps.swapaxes(1, 2), out=result.swapaxes(1, 2))
+        return result
 
 
 MAX_SPELLED_TAPS = 31

@@ -47,7 +47,8 @@ def recognise(node: Node, site: Site) -> Value | Declined | None:
         case Dot():
             return _attention(y, 0, site) if _softmax_before(node.inputs[0]) else _attention(y, 1, site)
         case Binary("div" | "sub" | "mul") if core.dtypes.is_float(y.dtype):
-            return next((z for look in (_softmax, _norm, _gelu) if (z := look(y)) is not None), None)
+            looks = (look for look, needs in _LOOKS if not site.functions.isdisjoint(needs))
+            return next((z for look in looks if (z := look(y)) is not None), None)
     return None
 
 
@@ -74,6 +75,9 @@ def _gelu(y: Value) -> Value | None:
         if found := find(formula, y):
             return core.composite(core.Gelu(approximate), y, [found.values["x"]])
     return None
+
+
+_LOOKS = (_softmax, ["exp"]), (_norm, ["sqrt"]), (_gelu, ["erf", "tanh"])  # each needs one of its functions
 
 
 def _attention(y: Value, side: int, site: Site) -> Value | Declined | None:

@@ -59,7 +59,7 @@ def fuse_products(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
 
     grown = Region.grown(graph, root, takes, taken)
     if not found:
-        taken |= grown.nodes if len(grown.nodes) > MAX_NODES // 2 else set()  # or each would search again
+        taken |= grown.nodes  # or each would search again
         return None
     region = grown.from_on(found.__contains__)
     ((product, builder),), (y,) = found.items(), root.outputs
@@ -113,13 +113,15 @@ def fuse_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
     if any(isinstance(node.op, core.Reduce | core.Softmax) for node in region.nodes):
         (rows, columns), least = shape, MIN_ELEMENTS[0]
     else:
-        region = Region.grown(graph, root, is_elementwise, taken)
+        if not all(map(is_elementwise, region.nodes)):
+            region = Region.grown(graph, root, is_elementwise, taken)
         if y.dtype.kind != "f" and any(isinstance(x.op, core.Gather) for n in region.nodes for x in n.inputs):
             return None  # a step down a tree: XLA does it in the loop of its gathers, which it need not store
         if _only_blends_gathers(region):
             taken |= region.nodes
             return None
-        columns, least = _natural_columns(region, y), MIN_ELEMENTS[1]
+        least = MIN_ELEMENTS[1]
+        columns = _natural_columns(region, y) if y.size >= least else 1
         rows = int(y.size) // columns
     region = without_leading_moves(region)
     if root not in region.nodes or rows * columns < least or columns < _MIN_COLUMNS:

@@ -35,6 +35,9 @@ class Operands:
     def __len__(self) -> int:
         return len(self._places)
 
+    def __getitem__(self, place: int) -> Value:
+        return list(self._places)[place]
+
     def add(self, x: Value) -> int:
         return self._places.setdefault(x, len(self._places))
 
@@ -51,8 +54,8 @@ class Operands:
         raise AssertionError(f"{x} has no rows of {inner}")
 
     def panels(self, weight: Value, word: int = 1, width: int | None = None) -> Panels:
-        """Adds a weight [group, row, column] as panels."""
-        columns = int(weight.shape[2])
+        """Adds a weight [group, *rows, column] as panels."""
+        columns = int(weight.shape[-1])
         width = width or panel_width(self.processor, columns)
         return Panels(self.add(core.apply(ToPanels(width, word), weight)), weight.dtype, columns, width)
 

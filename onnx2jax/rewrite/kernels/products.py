@@ -2,24 +2,22 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
-
-import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Conv, ConvTranspose, Dot, Node, TensorType, Value
-from onnx2jax.core.dtypes import FLOAT16, FLOAT32, FLOAT64, INT8, INT32, UINT8, DType
+from onnx2jax.core.dtypes import FLOAT16, FLOAT32, INT8, INT32, UINT8, DType
 from onnx2jax.core.kernels.formulas import INT16, Formula
 from onnx2jax.core.kernels.ops import (
     MAX_SPELLED_TAPS,
-    WINOGRAD_POINTS,
     CodedProduct,
     Depthwise,
     Kernel,
     Panels,
     Product,
     Slide,
+    ToWinograd,
     Winograd,
 )
 from onnx2jax.core.kernels.views import View
@@ -207,10 +205,11 @@ def _convolution(
     image = operands.view(x, core.static(x.shape[1:]), lambda steps: is_thin or steps[-1] == 1)
     head = operands.processor, (ending.result,), int(x.shape[0]), image, slides, depth // word
     finish = ending.finish(op.groups * columns)
-    weights = operands.panels(core.reshape(grouped, (op.groups, -1, columns)), word)
+    weights = operands.panels(grouped, word)
     is_plain = op.groups == word == 1 and not (transposed or ending.needs_whole_sums)
     if is_plain and _suits_winograd(x, slides, columns):
-        return Winograd(*head, operands.panels(_transformed(kernel)), weights, finish)
+        matrices = operands.add(core.apply(ToWinograd(), operands[weights.operand]))
+        return Winograd(*head, replace(weights, operand=matrices, dtype=FLOAT32), weights, finish)
     return Product(*head, op.groups, transposed, weights, finish, ending.real_rows(op.groups * columns))
 
 
@@ -239,15 +238,6 @@ def _suits_winograd(x: Value, slides: Sequence[Slide], columns: int) -> bool:
     depth = int(x.shape[-1])
     has_width = min(depth, columns) >= _WINOGRAD_CHANNELS and depth * columns <= _MAX_WINOGRAD_MATRIX
     return is_plain and has_width and patches * int(x.shape[0]) >= _WINOGRAD_PATCHES and 8 * patches < pixels
-
-
-def _transformed(kernel: Value) -> Value:
-    """Winograd's form of a 3×3 kernel, as one group of 36 matrices."""
-    points = [0, *(sign * point for point in WINOGRAD_POINTS for sign in (1, -1))]
-    rows = [np.array([1, p, p * p]) / math.prod(p - q for q in points if q != p) for p in points]
-    along = np.array([*rows, [0, 0, 1]], FLOAT64)
-    both = core.constant(np.kron(along, along), FLOAT32)
-    return core.reshape(both @ core.reshape(kernel, (9, -1)), (1, -1, kernel.shape[-1]))
 
 
 def _depthwise(

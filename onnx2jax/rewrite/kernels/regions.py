@@ -18,7 +18,8 @@ MAX_NODES = 48
 
 
 def is_sized(node: Node) -> bool:
-    return all(core.is_static(x.shape) and x.size for x in (*node.inputs, *node.outputs))
+    sizes = [size for x in (*node.inputs, *node.outputs) for size in x.shape]
+    return core.is_static(sizes) and 0 not in sizes
 
 
 def is_elementwise(node: Node) -> bool:

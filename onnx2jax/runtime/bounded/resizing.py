@@ -12,10 +12,10 @@ import jax
 import numpy as np
 
 from onnx2jax.core.dtypes import Array, DType
+from onnx2jax.core.memory import ALIGNMENT
 from onnx2jax.runtime.inputs import Tensor, is_on_accelerator
 from onnx2jax.runtime.store import Store
 
-_ALIGNMENT = 64  # bytes
 _Shape = tuple[int, ...]
 _RESIZERS = Store()  # owns the programs that resize on a device, which serve all models
 
@@ -54,5 +54,5 @@ def resized(shape: _Shape, x: jax.Array) -> jax.Array:
 def _aligned(shape: _Shape, dtype: DType, *, zeroed: bool) -> Array:
     """A new array with the alignment at which JAX on a CPU uses it in place, which saves a copy."""
     size = prod(shape) * dtype.itemsize
-    room = (np.zeros if zeroed else np.empty)(size + _ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.ctypes.data % _ALIGNMENT)
+    room = (np.zeros if zeroed else np.empty)(size + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % ALIGNMENT)
