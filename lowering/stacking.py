@@ -42,7 +42,7 @@ def _parts(whole: jax.Array) -> list[jax.Array]:
 def _parts_at_hidden_places(whole: jax.Array) -> list[jax.Array]:
     places = list(np.arange(len(whole), dtype=np.int32))
     if KEEPS_BARRIERS:
-        hidden = list(map(lax.optimization_barrier, places))
+        hidden = lax.optimization_barrier(places)
     else:
         hidden = lax.cond(lax.optimization_barrier(np.True_), lambda: places, lambda: places[::-1])
     take = jax.jit(lambda x, i: lax.dynamic_index_in_dim(x, i, keepdims=False, allow_negative_indices=False))

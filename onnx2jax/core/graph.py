@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -31,6 +32,7 @@ origin: ContextVar[str] = ContextVar("origin", default="")
 # A callback that gets the op of each new node, so that an expansion can limit its work.
 meter: ContextVar[Callable[[Op], None] | None] = ContextVar("meter", default=None)
 next_serial: Callable[[], int] = itertools.count().__next__
+_type_of, _varies, _serial = attrgetter("type"), attrgetter("node.varies"), attrgetter("serial")
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +78,7 @@ class Node:
         self.origin = origin.get()
         self.serial = next_serial()  # an operand is always older than its user
         # Whether it depends on an input, rather than on weights and constants alone.
-        self.varies: bool = isinstance(op, Parameter) or True in [x.node.varies for x in inputs]
+        self.varies: bool = any(map(_varies, inputs)) if inputs else isinstance(op, Parameter)
 
 
 Operand: TypeAlias = "Value | Dim | float"
@@ -256,13 +258,14 @@ def apply(op: Op, *inputs: Value) -> Value:
 def reapply(node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
     """Builds a node's op on other operands. Where their types are as before, it skips the shape rule."""
     can_fold = True
-    for old, new in zip(node.inputs, inputs, strict=True):
-        if (new.type is not old.type and new.type != old.type) or Dim in map(type, new.shape):
+    for i, new in enumerate(inputs):
+        if (new.type is not (old := node.inputs[i].type) and new.type != old) or Dim in map(type, new.shape):
             return apply_many(node.op, *inputs)  # a shape rule may also record a guard on a symbol
-        can_fold &= new.data is not None
+        if new.data is None:
+            can_fold = False
     if can_fold:
         return apply_many(node.op, *inputs)
-    return Node(node.op, tuple(inputs), [y.type for y in node.outputs]).outputs
+    return Node(node.op, tuple(inputs), map(_type_of, node.outputs)).outputs
 
 
 def _fold(op: Op, inputs: Sequence[Value], result: TensorType) -> Array | None:
@@ -312,11 +315,11 @@ def ancestors(
     seen: set[Node] = set()
     pending = list(outputs)
     while pending:
-        value = pending.pop()
-        if value.node not in seen and value not in stop and (among is None or among(value.node)):
-            seen.add(value.node)
-            pending.extend(value.node.inputs)
-    return sorted(seen, key=attrgetter("serial"))
+        node = (value := pending.pop()).node
+        if node not in seen and value not in stop and (among is None or among(node)):
+            seen.add(node)
+            pending += node.inputs
+    return sorted(seen, key=_serial)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -340,7 +343,20 @@ class Graph:
     @cached_property
     def kinds(self) -> set[type[Op]]:
         """The classes of its ops, with those inside bodies."""
-        return {type(node.op) for node in self.all_nodes()}
+        holders = self.nodes_of(*(kind for kind in self._by_kind if kind.body_names))
+        return set(self._by_kind).union(*(body.kinds for x in holders for body in x.op.bodies.values()))
+
+    @cached_property
+    def _by_kind(self) -> dict[type[Op], list[Node]]:
+        nodes = defaultdict(list)
+        for node in self.nodes:
+            nodes[type(node.op)].append(node)
+        return nodes
+
+    def nodes_of(self, *kinds: type[Op]) -> list[Node]:
+        """Its own nodes whose ops are of these classes, in order."""
+        found = [nodes for kind, nodes in self._by_kind.items() if issubclass(kind, kinds)]
+        return sorted(itertools.chain(*found), key=_serial)
 
     @cached_property
     def weights(self) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ Every pass over the core graph is such a rule. It is applied inside loops and br
 """
 
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 from onnx2jax.core.composites import Composite
 from onnx2jax.core.control import Body, Cond, Grad, Scan, While, cond, grad, scan, while_loop
@@ -38,13 +38,15 @@ def replay(graph: Graph, inputs: Sequence[Value], make_rule: RuleMaker = keep_al
     try:
         for node in graph.nodes:
             origin.set(node.origin)
-            operands = tuple([new.get(x, x) for x in node.inputs])
+            operands = tuple(map(new.get, node.inputs, node.inputs))
             if (results := rule(node, operands)) is None:
                 results = rebuild(node, operands, make_rule)
-            if results is not node.outputs:
-                new.update(
-                    zip(node.outputs, [results] if isinstance(results, Value) else results, strict=True)
-                )
+            if results is node.outputs:
+                continue
+            if len(node.outputs) == 1:  # the usual case, for which `zip` would be slow
+                (new[node.outputs[0]],) = [results] if isinstance(results, Value) else results
+            else:
+                new.update(zip(node.outputs, cast("Sequence[Value]", results), strict=True))
     finally:
         origin.reset(token)
     return [new.get(y, y) for y in graph.outputs]
@@ -57,10 +59,13 @@ def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequ
 
     A check is always made anew, since an older node would count as lying outside the body being traced.
     """
-    if not isinstance(node.op, WITH_BODIES):
+    if not (node.op.body_names and isinstance(node.op, WITH_BODIES)):
         is_same = tuple(operands) == node.inputs and not holds_check(node)
         return node.outputs if is_same else reapply(node, operands)
+    return _with_new_bodies(node, operands, make_rule)
 
+
+def _with_new_bodies(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequence[Value]:
     def body(graph: Graph, own: int) -> Body:
         outer = operands[len(operands) - len(graph.inputs) + own :]
         return lambda *parameters: replay(graph, [*parameters, *outer], make_rule)
@@ -77,6 +82,7 @@ def rebuild(node: Node, operands: Sequence[Value], make_rule: RuleMaker) -> Sequ
             return scan(
                 body(graph, own), operands[:carries], operands[carries:own], length, reverse, recompute
             )
+    assert isinstance(node.op, Grad)
     return grad(body(node.op.body, node.op.count), operands[: node.op.count])
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Sequence
 
 from onnx2jax import core
 from onnx2jax.core import Checkpoint, Graph, Node, Remat, Value
-from onnx2jax.core.graph import origin
+from onnx2jax.core.graph import origin, reapply
 from onnx2jax.layers.order import is_weighted
 from onnx2jax.layers.stacks import Column, Finder, Layer, Stack, static_size
 
@@ -54,7 +54,7 @@ class Builder:
             if is_own and node.varies and isinstance(operands[-1].op, core.Elementwise):
                 self._stored.add(operands[-1])
                 return operands[-1]
-            return node.outputs if operands == node.inputs else core.apply_many(node.op, *operands)
+            return node.outputs if operands == node.inputs else reapply(node, operands)
 
         return rule
 

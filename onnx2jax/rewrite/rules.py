@@ -71,14 +71,13 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[No
         return graph
 
     def make_rule(body: Graph) -> core.Rule:
-        site = _site(body, target)
-        users = dict(site.users)
+        users = (site := _site(body, target)).users
 
-        def rule(old: Node, operands: Sequence[Value]) -> Value | Sequence[Value]:
+        def rule(old: Node, operands: Sequence[Value]) -> Sequence[Value]:
             results = core.rebuild(old, operands, make_rule)
             if results is not old.outputs:
-                for before, x in zip((*old.inputs, *old.outputs), (*operands, *results), strict=True):
-                    site.users[x] = users.get(before, [])
+                for i, y in enumerate(results):
+                    users[y] = users.get(old.outputs[i], [])
             if not results or not isinstance((node := results[0].node).op, kinds):
                 return results
             if (answer := rewrite(node, site)) is None:
@@ -87,17 +86,18 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[No
                 subject = type(node.op.meaning if isinstance(node.op, core.Composite) else node.op).__name__
                 reason = answer.reason if isinstance(answer, Declined) else None
                 notes.append(Note(rewrite.__name__, subject, old.origin, reason))
-            return results if isinstance(answer, Declined) else answer
+            if isinstance(answer, Declined):
+                return results
+            results = [answer] if isinstance(answer, Value) else answer
+            users.update((y, users.get(before, [])) for before, y in zip(old.outputs, results, strict=True))
+            return results
 
         return rule
 
     def matches(body: Graph) -> bool:
         """A search for one match, which is much quicker than a pass that changes nothing."""
-        site = _site(body, target)
-        inner = (
-            x for node in body.nodes if isinstance(node.op, WITH_BODIES) for x in node.op.bodies.values()
-        )
-        own = (node for node in body.nodes if isinstance(node.op, kinds))
+        site, own = _site(body, target), body.nodes_of(*kinds) if rewrite in _KINDS else body.nodes
+        inner = (x for node in body.nodes_of(*WITH_BODIES) for x in node.op.bodies.values())
         return any(rewrite(node, site) is not None for node in own) or any(map(matches, inner))
 
     return core.apply_rule(graph, make_rule) if matches(graph) else graph

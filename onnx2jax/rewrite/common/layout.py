@@ -19,6 +19,8 @@ Perm = tuple[int, ...]  # for each axis of the transposed tensor, where it is st
 
 
 def sink_transposes(node: Node, site: Site) -> Value | None:
+    if core.Transpose not in [type(x.op) for x in (*node.outputs, *node.inputs)]:
+        return None
     match node:
         case Node(core.Transpose(perm), (x,)):
             y = _transposed(x, perm)

@@ -10,21 +10,20 @@ _LONG_CHAIN = 64
 _MANY_SOURCES = 3  # reading so many tensors again takes as long as storing their sum
 
 
+@only_on(Elementwise)
 def store_reduced(node: Node, site: Site) -> Value | None:
     """Keeps an elementwise result that is reduced and also used whole, as before a normalisation.
 
     XLA would compute it again for each user, and with it the sum of all residual layers before it.
     The steps of a softmax are left to XLA, which fuses them well.
     """
-    y = node.outputs[0]
-    match node:
-        case Node(Unary("exp"), (Value(Binary("sub_peak")),)):
-            return None
-        case Node(Elementwise()) if node.varies:
-            ops = [user and user.op for user in site.users[y]]
-            reductions = sum(isinstance(op, core.Reduce) for op in ops)
-            return core.stored(y) if 0 < reductions < len(ops) and Binary("sub_peak") not in ops else None
-    return None
+    if not node.varies or site.used_once(y := node.outputs[0]):
+        return None
+    if node.op == Unary("exp") and node.inputs[0].op == Binary("sub_peak"):
+        return None
+    ops = [user and user.op for user in site.users[y]]
+    reductions = sum(isinstance(op, core.Reduce) for op in ops)
+    return core.stored(y) if 0 < reductions < len(ops) and Binary("sub_peak") not in ops else None
 
 
 def store_residuals(node: Node, site: Site) -> Value | None:
@@ -67,6 +66,7 @@ def store_appended(node: Node, site: Site) -> Value | None:
     return core.stored(y) if None in users and any(users) and core.at_most(_WORTH_STORING, y.size) else None
 
 
+@only_on(Elementwise)
 def repeat_broadcasts(node: Node, site: Site) -> Value | None:
     """Gives each user its own broadcast of, say, an attention mask. XLA would store a shared one in full.
 
@@ -81,5 +81,5 @@ def repeat_broadcasts(node: Node, site: Site) -> Value | None:
                     return core.apply(op, *site.memo[x])
         return x
 
-    operands = tuple(map(own, node.inputs)) if isinstance(node.op, Elementwise) else node.inputs
+    operands = tuple(map(own, node.inputs))
     return None if operands == node.inputs else core.apply(node.op, *operands)
