@@ -25,6 +25,10 @@ from onnx2jax.lowering.kernels.machine_code import PLAIN, Engine, compiled, link
 
 TARGET = "onnx2jax_kernel"  # the name of the custom call
 _MAX_TOGETHER = 64  # kernels in one object file, which is freed only when none of them is used
+_ENOUGH = 6  # kernels, which keep LLVM busy while Python writes the others
+_PATIENCE = 0.005  # seconds between two looks for so many
+# It keeps the GIL, since to drop that for a moment would restart the wait of the thread that compiles.
+_calloc = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_size_t)(("calloc", ctypes.PyDLL(None)))
 
 
 @dataclass(eq=False)
@@ -127,16 +131,25 @@ class Library:
                 raise
 
     def _take(self) -> list[_Order]:
-        """The next orders for one processor. If there are none, the thread counts as ended."""
-        with _LOCK:
-            waiting, taken = self._orders, list[_Order]()
-            while waiting and len(taken) < _MAX_TOGETHER:
-                if taken and taken[0].processor != waiting[0].processor:
-                    break
-                taken.append(waiting.popleft())
-            if not taken:
+        """The next orders. If there are none, the thread counts as ended."""
+        while not _LOCK.acquire(timeout=_PATIENCE):  # more are being written
+            if len(self._orders) >= _ENOUGH:
+                return self._popped()
+        try:
+            if not self._orders:
                 self._thread = None
-            return taken
+            return self._popped()
+        finally:
+            _LOCK.release()
+
+    def _popped(self) -> list[_Order]:
+        """Removes the first orders that are for one processor. Other threads only add at the other end."""
+        waiting, taken = self._orders, list[_Order]()
+        while waiting and len(taken) < _MAX_TOGETHER:
+            if taken and taken[0].processor != waiting[0].processor:
+                break
+            taken.append(waiting.popleft())
+        return taken
 
     def _compile(self, orders: list[_Order]) -> None:
         code = compiled((x for order in orders for x in order.definitions), orders[0].processor)
@@ -160,9 +173,7 @@ class Library:
     def _entry(self, digest: int) -> handler.Entry:
         """A kernel's entry. It stays when the code goes, since the handler reads the list without a lock."""
         if digest not in self._entries:
-            allocate = ctypes.CDLL(None).calloc
-            allocate.restype = ctypes.c_void_p
-            entry = handler.Entry.from_address(allocate(1, ctypes.sizeof(handler.Entry)))
+            entry = handler.Entry.from_address(_calloc(1, ctypes.sizeof(handler.Entry)))
             entry.next, entry.digest = self._first.value, digest
             self._entries[digest], self._first.value = entry, ctypes.addressof(entry)
         return self._entries[digest]
