@@ -15,7 +15,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.custom_derivatives import SymbolicZero
 
-from onnx2jax.core import WORD_BITS, Dot, Pack, PackedDot, dtypes
+from onnx2jax.core import WORD_BITS, Dot, Pack, PackedDot, Words, dtypes
 from onnx2jax.core.dtypes import DType
 from onnx2jax.lowering.context import Context, Lowered, lower
 from onnx2jax.lowering.linear import vector_product
@@ -37,6 +37,11 @@ def _pack(op: Pack, context: Context, codes: jax.Array) -> Lowered:
     """
     fields = codes.reshape(-1, WORD_BITS // op.bits, codes.shape[1])
     return reduce(lax.bitwise_or, (fields[:, place] << place * op.bits for place in range(fields.shape[1])))
+
+
+@lower.register
+def _words(op: Words, context: Context, x: jax.Array) -> Lowered:
+    return lax.bitcast_convert_type(x.reshape(len(x), -1, 4), np.int32)
 
 
 @lower.register

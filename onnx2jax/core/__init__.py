@@ -186,7 +186,7 @@ from onnx2jax.core.layout import (
     without,
 )
 from onnx2jax.core.linear import Conv, ConvTranspose, Det, Dot, Fft, conv, det, dot, fft, matmul
-from onnx2jax.core.packed import WORD_BITS, Pack, PackedDot
+from onnx2jax.core.packed import WORD_BITS, Pack, PackedDot, Words
 from onnx2jax.core.rebuilding import Rule, RuleMaker, apply_rule, detached, inline, keep_all, rebuild, replay
 from onnx2jax.core.reduction import (
     ArgReduce,

@@ -73,6 +73,7 @@ _NUMPY: dict[str, Callable[..., Array | None]] = {
     "min": np.minimum, "and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor,
     "rem": lambda a, b: np.fmod(a, b) if b.all() else None, "rsqrt": lambda a: 1 / np.sqrt(a),
     "rounded": np.asarray, "eq": np.equal, "ne": np.not_equal, "lt": np.less, "le": np.less_equal,
+    "shift_right": lambda a, b: a >> b if a.dtype == dtypes.UINT8 else None,  # as packed codes need
 }  # fmt: skip
 _SYMBOLIC: dict[str, Callable[..., Size]] = {
     "neg": operator.neg, "add": operator.add, "sub": operator.sub, "mul": operator.mul, "div": _divide_sizes,

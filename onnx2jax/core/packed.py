@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from onnx2jax.core.checks import check_shape
 from onnx2jax.core.composites import Part
-from onnx2jax.core.dtypes import DType
+from onnx2jax.core.dtypes import INT32, Array, DType
 from onnx2jax.core.graph import Op, TensorType
 
 WORD_BITS = 32
@@ -22,6 +24,19 @@ class Pack(Op):
         count = rows // (WORD_BITS // self.bits)
         check_shape("a matrix to pack", codes, (count * WORD_BITS // self.bits, columns))
         return TensorType(codes.dtype, (count, columns))
+
+
+@dataclass(frozen=True)
+class Words(Op):
+    """Reads each four bytes in the rows of a uint8 matrix as one int32, with the first in its lowest bits."""
+
+    def infer(self, *operands: TensorType) -> TensorType:
+        rows, columns = operands[0].shape
+        check_shape("a matrix of bytes", operands[0], (rows, columns // 4 * 4))
+        return TensorType(INT32, (rows, columns // 4))
+
+    def fold(self, *operands: Array) -> Array:
+        return np.ascontiguousarray(operands[0]).view("<i4")
 
 
 @dataclass(frozen=True)

@@ -11,18 +11,21 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from onnx2jax.core.dtypes import Array
+from onnx2jax.core.dtypes import Array, DType
 from onnx2jax.runtime.inputs import Tensor, on_device
 
 
-class _Packed(NamedTuple):
+class Packed(NamedTuple):
+    """A packed form, and the function that gives back its tensor, which has the type `dtype`."""
+
     array: jax.Array
     unpack: Callable[[Array], Array]
+    dtype: DType
 
 
 class LoadedTensors:
     def __init__(self, arrays: Mapping[str, Tensor]) -> None:
-        self._held: dict[str, Tensor | _Packed] = dict(arrays)
+        self._held: dict[str, Tensor | Packed] = dict(arrays)
         self._wanted: set[str] = set()
         self._lock = threading.Lock()
 
@@ -38,17 +41,17 @@ class LoadedTensors:
 
     def borrowed(self, name: str) -> Tensor:
         """A tensor, which may be made for this use alone."""
-        if not isinstance(held := self._held[name], _Packed):
+        if not isinstance(held := self._held[name], Packed):
             return held
         with jax.default_device(held.array.device):
             return on_device(held.unpack(np.asarray(held.array)))
 
-    def offer(self, name: str, packed: jax.Array, unpack: Callable[[Array], Array]) -> None:
+    def offer(self, name: str, packed: Packed) -> None:
         """Lets a packed form stand for a tensor, unless that has been asked for."""
         with self._lock:
             held = self._held[name]
             if name not in self._wanted and isinstance(held, jax.Array) and held.dtype == packed.dtype:
-                self._held[name] = _Packed(packed, unpack)
+                self._held[name] = packed
 
 
 class Leaves(Mapping[str, Tensor]):

@@ -14,6 +14,7 @@ from onnx2jax.core.dtypes import Array
 from onnx2jax.core.kernels.ops import ToPanels, ToWinograd
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.runtime.inputs import Tensor, on_device
+from onnx2jax.runtime.loaded import Packed
 
 _MAX_GROWTH = 16  # unpacking or transforming a weight enlarges it by less; spreading it over a batch, by more
 _MAX_FREE_SLICE = 4096
@@ -21,7 +22,7 @@ _SMALL = 2**18  # for up to so many elements, XLA would take longer to compile t
 _MANY_LAYERS = 8  # so many that are prepared alike share a program, which saves compiling and scratch memory
 _QUICK_IN_NUMPY = (
     core.Weight | core.Reshape | core.Transpose | core.Slice | core.Pad | core.Concat | core.StackLayers
-    | core.Broadcast | core.Convert | core.Dot | ToPanels | ToWinograd
+    | core.Broadcast | core.Convert | core.Dot | core.Words | ToPanels | ToWinograd
 )  # fmt: skip
 
 
@@ -81,11 +82,11 @@ def to_prepare(graph: Graph) -> dict[Value, str]:
     return {x: keys[x] for x in _worth_keeping(graph, keys)}
 
 
-def unpacker(x: Value) -> Callable[[Array], Array] | None:
-    """If `x` is a weight that has only been moved into panels, the function that gives the weight back."""
-    moves = core.ancestors([x])[:0:-1]
-    is_moved = all(isinstance(node.op, core.Reshape | core.Transpose) for node in moves[1:])
-    if not (isinstance(packing := x.op, ToPanels) and is_moved and Graph((), (x,)).weights):
+def as_packed(x: Value, result: jax.Array) -> Packed | None:
+    """If `x` is a weight that has only been moved into panels, its `result` as a stand-in for that weight."""
+    *moves, source = reversed(core.ancestors([x]))
+    is_moved = all(isinstance(node.op, core.Reshape | core.Transpose | core.Words) for node in moves[1:])
+    if not (isinstance(packing := x.op, ToPanels) and is_moved and isinstance(source.op, core.Weight)):
         return None
 
     def unpack(array: Array) -> Array:
@@ -94,10 +95,12 @@ def unpacker(x: Value) -> Callable[[Array], Array] | None:
         for node in moves[1:]:
             if isinstance(node.op, core.Transpose):
                 array = array.transpose(np.argsort(node.op.perm))
+            elif isinstance(node.op, core.Words):
+                array = np.ascontiguousarray(array, "<i4").view(np.uint8)
             array = array.reshape(core.static(node.inputs[0].shape))
         return array
 
-    return unpack
+    return Packed(result, unpack, source.op.type.dtype)
 
 
 def _recipe(x: Value) -> Graph:

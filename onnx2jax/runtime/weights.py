@@ -20,7 +20,7 @@ from onnx2jax.rewrite.target import core_count
 from onnx2jax.runtime.heap import trim_heap
 from onnx2jax.runtime.inputs import Tensor, is_sharded, is_traced
 from onnx2jax.runtime.loaded import Leaves
-from onnx2jax.runtime.prepared import Preparation, unpacker
+from onnx2jax.runtime.prepared import Preparation, as_packed
 
 _MAX_THREADS = 4  # each holds one weight twice while it packs it
 _COPIED_TOGETHER, _WORTH_A_THREAD = 16, 2**22  # weights, and their bytes
@@ -132,9 +132,9 @@ class Weights:
             with jax.default_device(device):
                 results = preparation.in_numpy(keys, weight)
             for key, result in results.items():
-                if unpack := unpacker(preparation.values[key]):
+                if packed := as_packed(preparation.values[key], result):
                     for name in self._loaded.keys() & preparation.weights[key]:
-                        self._loaded[name].offer(name, result, unpack)
+                        self._loaded[name].offer(name, packed)
             return results
 
         def in_xla(keys: Sequence[str]) -> dict[str, jax.Array]:

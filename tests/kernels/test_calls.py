@@ -193,6 +193,23 @@ def test_a_program_whose_code_cannot_be_made_raises_and_is_tried_again(library, 
     assert_close(model(x), want, 1e-4)
 
 
+def test_llvm_starts_while_later_kernels_are_being_written(library, monkeypatch):
+    from onnx2jax.lowering.kernels import writers
+
+    started, compiled, planned, waits = threading.Event(), library.compiled, writers.planned, []
+
+    def slowly_planned(*arguments):
+        waits.append(len(waits) > library._ENOUGH and started.wait(60))
+        return planned(*arguments)
+
+    library.library()
+    monkeypatch.setattr(library, "compiled", lambda *x: started.set() or compiled(*x))
+    monkeypatch.setattr(writers, "planned", slowly_planned)
+    model, x, want = chain(*range(70, 74 + library._ENOUGH))
+    assert_close(model(x), want, 1e-3)
+    assert waits[-1]
+
+
 def test_a_kernel_outlives_those_that_were_compiled_with_it(library):
     first, x, _ = chain(50, 51, 52, 53)
     first(x).block_until_ready()

@@ -180,6 +180,7 @@ WITHOUT_RULE = {
     "Extremes",
     "Pack",
     "PackedDot",
+    "Words",
     "Custom",
     "Host",
 }

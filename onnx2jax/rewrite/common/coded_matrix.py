@@ -1,13 +1,13 @@
 """Reads a quantized weight from the graph, whatever casts, reshapes and transposes follow it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from onnx2jax import core
-from onnx2jax.core import WORD_BITS, Composite, Dequantized, Part, Value, dtypes
+from onnx2jax.core import WORD_BITS, Binary, Composite, Dequantized, Part, Value, dtypes
 from onnx2jax.core.dtypes import FLOAT32, FLOAT64, INT32, UINT8, DType
 
 _UINT4 = dtypes.from_onnx(21)
@@ -177,5 +177,36 @@ def packed(matrix: CodedMatrix) -> Packing:
     if block * bits % WORD_BITS:
         parts["groups"] = core.iota(rows, INT32) / block
         block = int(core.ceil_div(rows, WORD_BITS)) * WORD_BITS
+    if not (matrix.least or rows % block) and (stored := _stored_bytes(matrix.codes, bits)) is not None:
+        return Packing(core.transpose(core.apply(core.Words(), stored), (1, 0)), bits, block, parts)
     fields = core.pad_axis(matrix.fields(matrix.codes), 0, 0, -rows % block)
     return Packing(core.apply(core.Pack(bits), fields), bits, block, parts)
+
+
+def _stored_bytes(codes: Value, bits: int) -> Value | None:
+    """The bytes that hold each column of codes as a word does, lowest bits first, if the file has them so.
+
+    Their words then only move the file's bits, which needs no compilation, and can stand for the weight.
+    """
+    if codes.op != core.Transpose((1, 0)) or codes.dtype != UINT8:
+        return None
+    fields = codes.inputs[0]
+    while isinstance(fields.op, core.Reshape):
+        fields = fields.inputs[0]
+    match fields:
+        case Value(Binary("and"), (Value(Binary("shift_right"), (repeated, shifts)), mask)):
+            stored, places = _unspread(repeated), range(0, 8, bits)
+            is_repeated = stored.shape[-1:] == (1,) and fields.shape == (*stored.shape[:-1], len(places))
+            if is_repeated and _is_along_rows(shifts, places) and _is_along_rows(mask, [2**bits - 1]):
+                return core.reshape(stored, (codes.shape[1], -1))
+    return None
+
+
+def _unspread(x: Value) -> Value:
+    return x.inputs[0] if isinstance(x.op, core.Broadcast) else x
+
+
+def _is_along_rows(x: Value, numbers: Sequence[int]) -> bool:
+    """Whether `x` repeats these numbers along its last axis, or has this one number everywhere."""
+    data, is_last = _unspread(x).data, isinstance(x.op, core.Broadcast) and x.op.axes in ((), (x.rank - 1,))
+    return is_last and data is not None and data.ravel().tolist() == list(numbers)

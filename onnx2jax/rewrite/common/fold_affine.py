@@ -5,16 +5,19 @@ That is an inference BatchNormalization. The folded kernel depends on weights al
 
 from onnx2jax import core
 from onnx2jax.core import Binary, Node, Value, dtypes
-from onnx2jax.rewrite.rules import Site, only_on
+from onnx2jax.rewrite.rules import Declined, Site, only_on
+
+_LARGE_KERNEL = 2**16  # elements; its sums are so long that one more step after them costs nothing
 
 
 @only_on(Binary)
-def fold_affine(node: Node, site: Site) -> Value | None:
+def fold_affine(node: Node, site: Site) -> Value | Declined | None:
     """Moves a per-channel scale into the kernel of the convolution before it, and merges added shifts.
 
     A 16-bit scale stays, since it may be there to keep the kernel within its range. BatchNormalization
     computes in float32. It folds into a 16-bit convolution where results are stored in 16 bits, since
-    elsewhere it would cost a rounding of the kernel and save nothing.
+    elsewhere it would cost a rounding of the kernel and save nothing. With generated kernels, the scale of a
+    large weight stays too, so that the model holds that weight once.
     """
     if node.outputs[0].dtype not in (dtypes.FLOAT32, dtypes.FLOAT64):
         return None
@@ -23,6 +26,8 @@ def fold_affine(node: Node, site: Site) -> Value | None:
             conv, shift = found
             if name == "add":
                 return None if shift is None else core.convert(conv, x.dtype) + (shift + vector)
+            if site.target.kernels and core.at_most(_LARGE_KERNEL, conv.inputs[1].size):
+                return Declined("a generated kernel scales its sums, and so needs no copy of the weight")
             y = core.convert(_scaled(conv, vector), x.dtype)
             return y if shift is None else y + shift * vector
     return None

@@ -171,7 +171,7 @@ def _coded_product(op: core.PackedDot, given: Sequence[Value], ending: Ending) -
         part = core.convert(parts[name], FLOAT32)
         if name == "zeros" and part.size == 1:
             return Panels(operands.add(part), FLOAT32, 1, 1)
-        return operands.panels(core.broadcast_to(part, (1, depth // block, columns)))
+        return operands.panels(core.broadcast_to(part, (depth // block, columns))[None])
 
     rows = operands.view(core.pad_axis(x, -1, 0, depth - op.rows), [depth])
     head = operands.processor, (ending.result,), int(x.size) // op.rows, rows, depth, op.bits, block

@@ -50,18 +50,18 @@ def fields(packed, bits):
     return stream[:, : stream.shape[1] // bits * bits].reshape(N, -1, bits) @ 2 ** np.arange(bits)
 
 
-def n_bits(bits=4, block=16, zeros=False, groups=False):
+def n_bits(bits=4, block=16, zeros=False, groups=False, depth=K):
     """The text of a MatMulNBits, its constants, and its matrix."""
-    blocks, index = -(-K // block), np.arange(K) // block
+    blocks, index = -(-depth // block), np.arange(depth) // block
     constants, zero = {"b": octets(N, blocks, block * bits // 8), "s": normal(N, blocks)}, 2 ** (bits - 1)
     if groups:
-        constants["g"] = index = integers(0, blocks, K, dtype=np.int32)
+        constants["g"] = index = integers(0, blocks, depth, dtype=np.int32)
     if zeros:
         constants["z"] = octets(N, -(-blocks * bits // 8))
         zero = fields(constants["z"], bits)[:, index]
-    matrix = (fields(constants["b"], bits)[:, :K] - zero) * constants["s"][:, index]
+    matrix = (fields(constants["b"], bits)[:, :depth] - zero) * constants["s"][:, index]
     inputs = ", ".join(name if name in constants else '""' for name in "bszg")
-    attributes = f"K={K}, N={N}, block_size={block}, bits={bits}"
+    attributes = f"K={depth}, N={N}, block_size={block}, bits={bits}"
     return f"y = com.microsoft.MatMulNBits<{attributes}>(x, {inputs})", constants, matrix.T
 
 
@@ -84,6 +84,16 @@ def test_n_bits(rows, options, lowered):
     (body, constants, matrix), x = n_bits(**options), normal(1, rows, K)
     check(body, {"x": x}, constants, want=x @ matrix)
     assert is_packed(lowered)
+
+
+@pytest.mark.parametrize(("bits", "is_moved"), [(2, True), (3, False), (4, True), (8, True)])
+@pytest.mark.parametrize("kernels", [False, True])
+def test_whole_blocks_of_n_bits_become_words_as_they_lie(bits, is_moved, kernels, lowered):
+    (body, constants, matrix), x = n_bits(bits, 32, zeros=True, depth=256), normal(2, 256)
+    model = onnx2jax.load(build(body, {"x": x}, constants), kernels=kernels)
+    for y in (model(x), jax.jit(lambda model, x: model(x))(model, x)):
+        assert_close(y / 2**bits, f32(x @ matrix) / 2**bits, 1e-4)
+    assert {type(op) for op in lowered} & {core.Words, core.Pack} == {core.Words if is_moved else core.Pack}
 
 
 @pytest.mark.parametrize(("rows", "transposed"), [(1, 1), (4, 0)])
