@@ -13,6 +13,9 @@ from onnx2jax.lowering import types
 from onnx2jax.lowering.context import Context, Lowered, lower
 
 KEY_IMPLEMENTATION = "threefry2x32"
+# Up to so many numbers are drawn as a vector. They are the same, and XLA on a CPU compiles that in as little
+# as a quarter of the time. More keep their axes, along which a mesh may divide them.
+_SMALL_DRAW = 2**18
 
 
 @lower.register
@@ -50,5 +53,5 @@ def _fold_in(op: core.FoldIn, context: Context, key: jax.Array, data: jax.Array)
 def _random(op: core.Random, context: Context, key: jax.Array) -> Lowered:
     draw = jax.random.normal if op.distribution == "normal" else jax.random.uniform
     shape = context.shape(op.shape)
-    # A vector has the same numbers, and XLA on a CPU compiles it in as little as a quarter of the time.
-    return draw(_key(key), (math.prod(shape),), context.dtype(op.dtype)).reshape(shape)
+    drawn = (math.prod(shape),) if core.at_most(core.product(op.shape), _SMALL_DRAW) else shape
+    return draw(_key(key), drawn, context.dtype(op.dtype)).reshape(shape)
