@@ -77,7 +77,7 @@ class Executable:
         if target not in self._stored:
             key = self.source.digest, target, self.context, self.x64, options.dtype, options.optimize
             values = disk.remembered(lambda: key, lambda: self.variant(target).preparation.values)
-            source = partial(_direct_source, weakref.proxy(self), target)
+            source = partial(Executable.variant, weakref.proxy(self), target)
             self._stored.setdefault(target, (Preparation(values, self.context), StoredProgram(key, source)))
         return self._stored[target]
 
@@ -121,9 +121,10 @@ class Executable:
         target = target_of((*inputs, *weights.committed))
         if is_direct:
             target = self.with_kernels(target)
-            if not (stored := self._from_disk(target)) and runs_next:
-                self.variant(target).order_kernels()
+            stored = self._from_disk(target)
             preparation = stored[0] if stored else self.variant(target).preparation
+            if runs_next and (variant := self._variants.get((target, False))):  # the disk may have spared it
+                variant.order_kernels()
             return Bound(weights.prepared(preparation), {}, self, target, is_direct)
         raw, options = weights.raw(self.graph, self.context), self._options
         target = replace(target, is_lean=options.remat is not None or options.product_type is not None)
@@ -139,10 +140,6 @@ class Executable:
     def split(self, results: Sequence[jax.Array]) -> "Results":
         outputs = list(results)
         return Results(outputs, outputs.pop() if self.checks else None)
-
-
-def _direct_source(executable: Executable, target: Target) -> tuple[jax.stages.Wrapped, Graph]:
-    return executable.variant(target).direct, executable.variant(target).graph
 
 
 class Results(NamedTuple):

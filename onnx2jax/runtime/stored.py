@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 import jax
 
-from onnx2jax.core import Graph
 from onnx2jax.core.kernels.ops import Kernel
 from onnx2jax.lowering import disk
 from onnx2jax.lowering.kernels import host
 from onnx2jax.lowering.kernels.primitive import OrderedCode, kernel_calls
-from onnx2jax.runtime.heap import trim_heap
 from onnx2jax.runtime.inputs import Tensor
+from onnx2jax.runtime.variant import Variant
 
 
 class _Entry(NamedTuple):
@@ -23,9 +22,9 @@ class _Entry(NamedTuple):
 
 
 class StoredProgram:
-    """A jitted function's executables for the default device. `source` gives the function and its graph."""
+    """A direct program's executables for the default device. `source` is called only to compile one."""
 
-    def __init__(self, key: Hashable, source: Callable[[], tuple[jax.stages.Wrapped, Graph]]) -> None:
+    def __init__(self, key: Hashable, source: Callable[[], Variant]) -> None:
         self._key, self._source = key, source
         self._loaded: dict[Hashable, tuple[Callable[..., Sequence[jax.Array]], object]] = {}
 
@@ -50,12 +49,8 @@ class StoredProgram:
         device, fresh = jax.local_devices()[0], list[jax.stages.Compiled]()
 
         def make() -> _Entry:
-            function, graph = self._source()
-            code = OrderedCode(calls := kernel_calls(graph))
-            fresh.append(function.lower(*arrays).compile())
-            code.wait()
-            trim_heap()
-            return _Entry(serialize(fresh[0])[0], len(graph.outputs), calls)
+            fresh.append((variant := self._source()).compiled(arrays))
+            return _Entry(serialize(fresh[0])[0], len(variant.graph.outputs), kernel_calls(variant.graph))
 
         entry = disk.remembered(lambda: (self._key, kinds, _settings(device)), make)
         if fresh:

@@ -58,13 +58,18 @@ class Variant:
         self._code = self._code or OrderedCode(kernel_calls(self.graph))
         return self._code
 
+    def compiled(self, arrays: Sequence[Tensor]) -> jax.stages.Compiled:
+        """Compiles the direct program and its kernels, and frees the compilers' memory before it runs."""
+        code, program = self.order_kernels(), self.direct.lower(*arrays).compile()
+        code.wait()
+        self._is_compiled = True
+        trim_heap()
+        return program
+
     def ready_for(self, arrays: Sequence[Tensor]) -> Callable[..., Sequence[jax.Array]]:
-        """The direct program. It is compiled first, so that the compilers' memory goes before it runs."""
+        """The direct program, which the first call compiles for arrays like these."""
         if not (self._is_compiled or getattr(jax.config, "jax_disable_jit", False)):
-            self.direct.lower(*arrays).compile()
-            self.order_kernels().wait()
-            self._is_compiled = True
-            trim_heap()
+            self.compiled(arrays)
         return self.direct
 
 
