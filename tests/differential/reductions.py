@@ -92,6 +92,9 @@ def batch_norm(c):
     training = c.opset >= 14 and x.size > 0 and c.chance(0.3)
     is_lone = training and x.size == x.shape[1] and x.dtype == np.float16
     exclude(is_lone, "ONNX Runtime scales before it subtracts, so a lone element does not cancel")
+    large = np.where(abs(mean.astype(float) * scale) > 1e4, mean, np.nan)
+    cancels = x.dtype == np.float16 and not training and (np.moveaxis(x, 1, -1) == large).any()
+    exclude(cancels, "both engines scale before they subtract, so a large mean leaves its rounding behind")
     c.node(
         "BatchNormalization",
         *(x, scale, bias, mean, abs(variance) + 0.5),
