@@ -4,14 +4,16 @@ import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import jax
 import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Graph
+from onnx2jax.rewrite.target import Target
 from onnx2jax.runtime.exact import exact_run
-from onnx2jax.runtime.executable import executable_for, target_of
+from onnx2jax.runtime.executable import Executable, executable_for, target_of
 from onnx2jax.runtime.inputs import Tensor, is_traced
 from onnx2jax.runtime.program import Program
 from onnx2jax.runtime.weights import Weights
@@ -69,17 +71,21 @@ def frozen_weights(
     """Prepares the weights, by expression. A call that wants another form derives it, as if not frozen."""
     from onnx2jax.rewrite.phases import normalized
 
-    target = target_of(weights.committed)
+    target, executable = target_of(weights.committed), partial(executable_for, program.store, program.options)
     if inputs is not None:
         graphs = [x.graph for x in exact_run(program, weights, inputs).steps if not x.on_host]
     else:
-        whole = program.loaded_graph(program.expand_symbolic())
-        graphs = [_with_sample_sizes(normalized(whole, target)) if program.options.optimize else whole]
+        graphs = [program.loaded_graph(program.expand_symbolic())]
+
+    def sized(graph: Graph, target: Target) -> Executable:
+        needs_samples = inputs is None and program.options.optimize
+        return executable(_with_sample_sizes(normalized(graph, target)) if needs_samples else graph)
+
     frozen: dict[str, Tensor] = {SEAL: jax.device_put(np.float32(0))}
     for graph in graphs:
-        executable = executable_for(program.store, program.options, graph)
-        for each in (target, executable.with_kernels(target)):  # derivatives need the first
-            preparation = executable.variant(each).preparation
+        plain = sized(graph, target)  # derivatives need this one
+        for each in dict.fromkeys((target, plain.with_kernels(target))):
+            preparation = (plain if each == target else sized(graph, each)).variant(each).preparation
             ready = weights.prepared(preparation).items()
             frozen |= {key: x for key, x in ready if not isinstance(preparation.values[key].op, core.Weight)}
     return frozen

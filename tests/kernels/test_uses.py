@@ -172,8 +172,11 @@ def test_a_large_kernel_before_a_batch_norm_is_held_once(groups, channels):
     x, kernel = normal(1, 128, 5, 5), normal(channels, 128 // groups, 3, 3) / 32
     vectors = {name: normal(channels) for name in "cgbm"} | {"v": normal(channels) ** 2 + 1}
     body = f"h = Conv<group={groups}>(x, k, c) n = BatchNormalization(h, g, b, m, v) y = Relu(n)"
-    model = held_once(build(body, {"x": x}, {"k": kernel} | vectors), x=x)
+    model = held_once(build(body, {"x": x}, {"k": kernel} | vectors, symbolic=False), x=x)
     assert np.array_equal(model.params["k"], kernel)
+    program = jax.jit(call).lower(model.frozen(), x).compile()
+    assert "onnx2jax_kernel" in program.as_text()
+    assert program.memory_analysis().temp_size_in_bytes < kernel.nbytes / 2  # it packs no weight
 
 
 @pytest.mark.parametrize(("bits", "columns"), [(2, 256), (4, 256), (4, 261), (8, 256)])
