@@ -20,7 +20,7 @@ from benchmarks.results import Result
 from onnx2jax.cli import arguments, console
 from onnx2jax.cli.console import Report
 from onnx2jax.cli.reference import TOLERANCE
-from onnx2jax.tuning import timing
+from onnx2jax.measuring import timing
 
 _MEASURES = flags.DEFINE_list("measures", list(MEASURES), "Startup is time to first result and peak memory.")
 _BATCH_FACTOR = flags.DEFINE_integer(

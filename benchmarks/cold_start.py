@@ -15,7 +15,7 @@ import onnx2jax
 from benchmarks.zoo import Case
 from onnx2jax.cli.arguments import find_device
 from onnx2jax.cli.tensor_files import read_inputs, write_arrays
-from onnx2jax.tuning.timing import time_once
+from onnx2jax.measuring.timing import time_once
 
 
 def cold_start(case: Case, device: jax.Device, precision: str) -> dict[str, float]:

@@ -18,7 +18,7 @@ from benchmarks.zoo.feeds import Feeds, normal
 from onnx2jax import Model
 from onnx2jax.cli.console import Report, progress
 from onnx2jax.core.text import duration, table
-from onnx2jax.tuning.timing import Call, awaited, race
+from onnx2jax.measuring.timing import Call, awaited, race
 
 _POPULATION = 4096
 

@@ -16,7 +16,7 @@ from benchmarks.harness import Setting
 from onnx2jax.cli.console import Report, progress
 from onnx2jax.cli.reference import Engine, reference_engine
 from onnx2jax.core.text import table
-from onnx2jax.tuning.timing import awaited, race
+from onnx2jax.measuring.timing import awaited, race
 
 PROMPT, STEPS = (504, 3575, 282, 4649, 314, 260, 2240), 64
 

@@ -14,8 +14,8 @@ from benchmarks.zoo import DEFAULT_FOLDER, Case
 from onnx2jax.cli import console, reference
 from onnx2jax.cli.arguments import find_device
 from onnx2jax.cli.console import Report
-from onnx2jax.tuning import timing
-from onnx2jax.tuning.timing import Schedule
+from onnx2jax.measuring import timing
+from onnx2jax.measuring.timing import Schedule
 
 _DEVICE = flags.DEFINE_string("device", None, "cpu, gpu or tpu, with :N for one of several. JAX's default.")
 _PRECISION = flags.DEFINE_enum("precision", "highest", ["highest", "high", "default"], "Of float32 products.")

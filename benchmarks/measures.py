@@ -18,8 +18,8 @@ from benchmarks.zoo.feeds import Feeds
 from onnx2jax import Model
 from onnx2jax.cli.reference import Engine, reference_engine
 from onnx2jax.cli.samples import free_axes
+from onnx2jax.measuring.timing import awaited, race
 from onnx2jax.reader import read_model
-from onnx2jax.tuning.timing import awaited, race
 
 Figures: TypeAlias = Mapping[str, float]
 

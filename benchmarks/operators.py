@@ -18,12 +18,12 @@ from onnx2jax import core
 from onnx2jax.cli.console import Report, progress
 from onnx2jax.core.dtypes import FLOAT32
 from onnx2jax.core.text import duration, table
+from onnx2jax.measuring.timing import Schedule, race
+from onnx2jax.measuring.tuner import contenders
 from onnx2jax.rewrite.choice import Choice
 from onnx2jax.rewrite.cpu.conv_choice import convolution_choice
 from onnx2jax.rewrite.cpu.few_rows import product_choice
 from onnx2jax.rewrite.target import CPU
-from onnx2jax.tuning.timing import Schedule, race
-from onnx2jax.tuning.tuner import contenders
 
 _LIMIT = 1.3
 _SHARE = 0.05  # of --seconds, since these calls are far shorter than a model's

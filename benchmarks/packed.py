@@ -18,7 +18,7 @@ from benchmarks import harness
 from benchmarks.harness import Setting
 from onnx2jax.cli.console import Report, progress
 from onnx2jax.core.text import duration, table
-from onnx2jax.tuning.timing import awaited, race
+from onnx2jax.measuring.timing import awaited, race
 
 ROWS = {str(count): count for count in (1, 2, 4, 8, 32, 128)}
 # The shapes of a small decoder's layers, often enough that their floats do not fit in cache.

@@ -24,7 +24,7 @@ from benchmarks.zoo.feeds import Feeds, normal
 from onnx2jax.cli.console import Report, progress
 from onnx2jax.core.dtypes import Array
 from onnx2jax.core.text import duration, table
-from onnx2jax.tuning.timing import awaited, race
+from onnx2jax.measuring.timing import awaited, race
 
 GRADIENT_TOLERANCE = 1e-3  # of the largest gradient
 

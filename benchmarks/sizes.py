@@ -23,7 +23,7 @@ from onnx2jax.cli import sweep
 from onnx2jax.cli.console import Report, progress
 from onnx2jax.cli.reference import reference_engine
 from onnx2jax.core.text import duration, table
-from onnx2jax.tuning import timing
+from onnx2jax.measuring import timing
 
 _CALLS = flags.DEFINE_integer("calls", 48, "How many sizes a stream has, at most.", lower_bound=2)
 

@@ -20,7 +20,7 @@ from benchmarks.harness import Setting
 from benchmarks.zoo.feeds import Feeds
 from onnx2jax.cli.console import Report, progress
 from onnx2jax.core.text import duration, table
-from onnx2jax.tuning.timing import awaited, race
+from onnx2jax.measuring.timing import awaited, race
 
 
 @dataclass(frozen=True)

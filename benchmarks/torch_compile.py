@@ -28,7 +28,7 @@ from benchmarks.zoo.feeds import Feeds
 from benchmarks.zoo.torch_export import export
 from onnx2jax.cli.console import Report, progress
 from onnx2jax.core.text import duration, table
-from onnx2jax.tuning.timing import awaited, race
+from onnx2jax.measuring.timing import awaited, race
 
 
 @dataclass(frozen=True)

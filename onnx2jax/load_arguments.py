@@ -87,7 +87,7 @@ def checked_mode(training: bool | None) -> Callable[[OnnxGraph], OnnxGraph] | No
 
 
 def tuner() -> Tuner:
-    from onnx2jax.tuning import tuner
+    from onnx2jax.measuring import tuner
 
     return tuner.Tuner()
 

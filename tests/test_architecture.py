@@ -32,13 +32,13 @@ MAY_IMPORT = {
         "lowering",
         "jax",
     },
-    "tuning": {"core", "rewrite", "lowering", "runtime", "jax"},
+    "measuring": {"core", "rewrite", "lowering", "runtime", "jax"},
     "surgery": {"core", "reader", "ops", "expand", "layers", "lowering", "runtime", "jax", "onnx", "google"},
     "source": {
         "core", "reader", "expand", "padding", "numerics", "rewrite", "layers", "lowering", "runtime",
         "surgery", "saving", "jax", "ml_dtypes",
     },
-    "views": {"core", "lowering", "runtime", "tuning", "surgery", "model", "jax", "pygraphviz"},
+    "views": {"core", "lowering", "runtime", "measuring", "surgery", "model", "jax", "pygraphviz"},
     "generation": {"core", "reader", "expand", "padding", "lowering", "runtime", "model", "jax"},
 }  # fmt: skip
 UNSTABLE_JAX = re.compile(r"jaxlib\b|jax\.(experimental|extend|interpreters|lib|util)\b|jax(\.\w+)*\._(?!_)")

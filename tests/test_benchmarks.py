@@ -12,7 +12,7 @@ import pytest
 import onnx2jax
 from benchmarks import operators, packed, sizes, suppression, zoo
 from benchmarks.harness import Setting
-from onnx2jax.tuning.timing import Schedule
+from onnx2jax.measuring.timing import Schedule
 from tests.models import build, normal
 
 

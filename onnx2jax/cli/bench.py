@@ -25,9 +25,9 @@ from onnx2jax.cli.console import Report
 from onnx2jax.cli.reference import Engine
 from onnx2jax.core import InputError
 from onnx2jax.core.text import duration, table
+from onnx2jax.measuring import timing
+from onnx2jax.measuring.timing import Schedule
 from onnx2jax.model import Model
-from onnx2jax.tuning import timing
-from onnx2jax.tuning.timing import Schedule
 from onnx2jax.views.stages import gradient_stage
 
 

@@ -13,7 +13,7 @@ from onnx2jax.cli import arguments, console
 from onnx2jax.cli.console import Report
 from onnx2jax.core import InputError
 from onnx2jax.core.text import duration, table
-from onnx2jax.tuning.tuner import Tuner, cache_folder, fastest
+from onnx2jax.measuring.tuner import Tuner, cache_folder, fastest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

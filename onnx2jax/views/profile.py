@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from onnx2jax.core import Graph
 from onnx2jax.core.text import duration, table
+from onnx2jax.measuring import timing
 from onnx2jax.model import Model
 from onnx2jax.runtime.exact import exact_run
 from onnx2jax.surgery.outline import Block, outline_of
 from onnx2jax.surgery.tree import places_of
-from onnx2jax.tuning import timing
 from onnx2jax.views.flops import flops_by_node
 from onnx2jax.views.stages import forward_stages, gradient_stage
 from onnx2jax.views.traces import node_seconds

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 
 from onnx2jax.core import Graph, InputError
 from onnx2jax.lowering import types
+from onnx2jax.measuring.timing import Call, awaited
 from onnx2jax.model import Model, Params
 from onnx2jax.runtime.exact import exact_run
 from onnx2jax.runtime.executable import executable_for
 from onnx2jax.runtime.keys import FIXED_KEY
-from onnx2jax.tuning.timing import Call, awaited
 
 
 class Stage(NamedTuple):

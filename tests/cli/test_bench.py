@@ -4,7 +4,7 @@ import pytest
 
 import onnx2jax
 from onnx2jax.cli import reference, sweep
-from onnx2jax.tuning.timing import Schedule, Timing, race
+from onnx2jax.measuring.timing import Schedule, Timing, race
 from tests.models import build, normal
 
 

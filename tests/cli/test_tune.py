@@ -1,7 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 
-from onnx2jax.tuning import tuner
-from onnx2jax.tuning.timing import Schedule
+from onnx2jax.measuring import tuner
+from onnx2jax.measuring.timing import Schedule
 from tests.models import build, normal
 
 
@@ -22,3 +25,9 @@ def test_tune_lists_its_choices_and_other_commands_use_them(cli, convolution):
 
 def test_there_is_nothing_to_tune_without_rewrites(cli, convolution):
     assert "--no-optimize" in cli("tune m.onnx --no-optimize", convolution).error
+
+
+def test_the_command_starts_beside_the_folder_of_times(convolution, tmp_path):
+    """In an editable install, that folder would hide a package of the same name."""
+    tuner.cache_folder().mkdir(parents=True)
+    subprocess.run([sys.executable, "-m", "onnx2jax", "tune", "--help"], cwd=tmp_path, check=True)

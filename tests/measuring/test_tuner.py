@@ -8,8 +8,8 @@ import jax
 import pytest
 
 import onnx2jax
-from onnx2jax.tuning import tuner
-from onnx2jax.tuning.timing import Timing
+from onnx2jax.measuring import tuner
+from onnx2jax.measuring.timing import Timing
 from tests.models import assert_close, build, normal
 
 X, NUMBERS = normal(1, 8, 9, 9), itertools.count()

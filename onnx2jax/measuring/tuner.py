@@ -15,11 +15,11 @@ import numpy as np
 from onnx2jax import core
 from onnx2jax.core import Graph, Value, dtypes
 from onnx2jax.lowering import Context
+from onnx2jax.measuring.timing import Call, Schedule, machine, race
 from onnx2jax.rewrite.choice import Choice, Form
 from onnx2jax.rewrite.target import CPU
 from onnx2jax.runtime.variant import Variant
 from onnx2jax.runtime.weights import Weights
-from onnx2jax.tuning.timing import Call, Schedule, machine, race
 
 _DOUBT = 2  # the estimates cannot tell apart forms within this factor
 _MARGIN = 1.05  # by which a form must beat the estimates' choice, since a timing is noisy too
