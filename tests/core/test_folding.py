@@ -57,3 +57,12 @@ def test_the_sum_of_a_mask_of_ones_is_a_size():
     """
     model = onnx2jax.load(build(body, {"x": normal(2, 5)}, CONSTANTS))
     assert jax.jit(model)(normal(2, 5)).shape == (5,)
+
+
+@pytest.mark.parametrize("is_constant", [False, True])
+def test_bytes_shift_alike_at_load_and_in_a_run(is_constant):
+    given, zero = {"a": np.uint8([255] * 5), "b": np.uint8([0, 7, 8, 33, 255])}, {"z": np.uint8([0])}
+    inputs, constants = (zero, given) if is_constant else (zero | given, {})
+    body = 's = BitShift<direction="RIGHT">(a, b) y = Add(s, z)'
+    y = onnx2jax.load(build(body, inputs, constants))(**inputs)
+    np.testing.assert_array_equal(y, [255, 1, 0, 0, 0])
