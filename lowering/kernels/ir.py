@@ -139,8 +139,8 @@ class Code:
 
     def like(self, model: _Term, instruction: str) -> _Term:
         """The result of an instruction, which has the type of `model`."""
-        name = f"%t{next(self._numbers)}"
-        self._lines.append(f"{name} = {instruction}")
+        name = self._fresh("%t")
+        self.do(f"{name} = {instruction}")
         return model.named(name)
 
     def call(self, model: _Term, function: str, *arguments: Term) -> _Term:

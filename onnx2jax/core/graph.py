@@ -258,11 +258,10 @@ def apply(op: Op, *inputs: Value) -> Value:
 def reapply(node: Node, inputs: Sequence[Value]) -> tuple[Value, ...]:
     """Builds a node's op on other operands. Where their types are as before, it skips the shape rule."""
     can_fold = True
-    for i, new in enumerate(inputs):
-        if (new.type is not (old := node.inputs[i].type) and new.type != old) or Dim in map(type, new.shape):
+    for old, new in zip(node.inputs, inputs, strict=True):
+        if (new.type is not old.type and new.type != old.type) or not is_static(new.shape):
             return apply_many(node.op, *inputs)  # a shape rule may also record a guard on a symbol
-        if new.data is None:
-            can_fold = False
+        can_fold &= new.data is not None
     if can_fold:
         return apply_many(node.op, *inputs)
     return Node(node.op, tuple(inputs), map(_type_of, node.outputs)).outputs

@@ -15,14 +15,19 @@ _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 14, 23  # on Linux
 _LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
 
 
+def aligned_on_heap(shape: tuple[int, ...], dtype: DType, *, zeroed: bool) -> Array:
+    """A new array on the heap, whose pages a later one can use again."""
+    room = (np.zeros if zeroed else np.empty)(math.prod(shape) * dtype.itemsize + ALIGNMENT, np.uint8)
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % ALIGNMENT)
+
+
 def aligned_zeros(shape: tuple[int, ...], dtype: DType) -> Array:
     """Zeros that are about to be filled. Many get pages of their own, which go back to the system when freed.
 
     Those pages are all made at once, in half the time that a fault on each would take.
     """
     if (size := math.prod(shape) * dtype.itemsize) < _OWN_PAGES:
-        memory = np.zeros(size + ALIGNMENT, np.uint8)
-        return np.ndarray(shape, dtype, memory.data, -memory.ctypes.data % ALIGNMENT)
+        return aligned_on_heap(shape, dtype, zeroed=True)
     array = np.ndarray(shape, dtype, mmap.mmap(-1, size, access=mmap.ACCESS_COPY))
     if _LIBC:  # unlike `mmap.madvise`, this lets other threads run
         for advice in (_MADV_HUGEPAGE, _MADV_POPULATE_WRITE):

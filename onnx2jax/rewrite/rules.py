@@ -96,7 +96,7 @@ def apply_rewrite(graph: Graph, rewrite: Rewrite, target: Target, notes: list[No
 
     def matches(body: Graph) -> bool:
         """A search for one match, which is much quicker than a pass that changes nothing."""
-        site, own = _site(body, target), body.nodes_of(*kinds) if rewrite in _KINDS else body.nodes
+        site, own = _site(body, target), body.nodes_of(*kinds)
         inner = (x for node in body.nodes_of(*WITH_BODIES) for x in node.op.bodies.values())
         return any(rewrite(node, site) is not None for node in own) or any(map(matches, inner))
 

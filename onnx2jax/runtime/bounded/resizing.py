@@ -5,14 +5,12 @@ a program all the same: a copy to the host would make every call wait for the de
 """
 
 from functools import partial
-from math import prod
 from operator import lt
 
 import jax
 import numpy as np
 
-from onnx2jax.core.dtypes import Array, DType
-from onnx2jax.core.memory import ALIGNMENT
+from onnx2jax.core.memory import aligned_on_heap
 from onnx2jax.runtime.inputs import Tensor, is_on_accelerator
 from onnx2jax.runtime.store import Store
 
@@ -30,7 +28,7 @@ def refitted(x: Tensor, shape: _Shape, *, through_host: bool = False) -> Tensor:
         on_device: jax.Array = resize(x)
         return on_device
     corner = tuple(slice(min(pair)) for pair in zip(x.shape, shape, strict=True))
-    result = _aligned(shape, x.dtype, zeroed=any(map(lt, x.shape, shape)))
+    result = aligned_on_heap(shape, x.dtype, zeroed=any(map(lt, x.shape, shape)))
     result[corner] = np.asarray(x)[corner]
     if not isinstance(x, jax.Array) or not x.committed:
         return result
@@ -49,10 +47,3 @@ def resized(shape: _Shape, x: jax.Array) -> jax.Array:
     """Crops or extends an array in JAX, and so also under a trace."""
     amounts = [(0, new - old, 0) for old, new in zip(x.shape, shape, strict=True)]
     return jax.lax.pad(x, jax.numpy.zeros_like(x, shape=()), amounts)
-
-
-def _aligned(shape: _Shape, dtype: DType, *, zeroed: bool) -> Array:
-    """A new array with the alignment at which JAX on a CPU uses it in place, which saves a copy."""
-    size = prod(shape) * dtype.itemsize
-    room = (np.zeros if zeroed else np.empty)(size + ALIGNMENT, np.uint8)
-    return np.ndarray(shape, dtype, room, -room.ctypes.data % ALIGNMENT)
