@@ -4,8 +4,6 @@ It first copies the head's keys and values into panels. The scores of a block th
 product that makes them, through their softmax, to the product with the values.
 """
 
-from collections.abc import Sequence
-
 from onnx2jax.core.kernels.ops import Attend
 from onnx2jax.core.kernels.views import Run
 from onnx2jax.lowering.kernels.formulas import cost, vectors
@@ -13,21 +11,10 @@ from onnx2jax.lowering.kernels.ir import Index, ceil_div, digits, least, most
 from onnx2jax.lowering.kernels.plans import Plan, Task
 from onnx2jax.lowering.kernels.rows import RowWriter
 from onnx2jax.lowering.kernels.tiles import Tile, unrolled
-from onnx2jax.lowering.kernels.vectors import Pointer, Vector
+from onnx2jax.lowering.kernels.vectors import Pointer, transposed
 
 _MIN_QUERIES = 96  # of a task that is not a whole head, to repay its copy of the keys
 _BLOCK = 24  # queries; the heights of all tiles divide it
-
-
-def _transposed(rows: Sequence[Vector]) -> list[Vector]:
-    """Transposes a square of vectors, by swapping ever larger blocks across its diagonal."""
-    result, count = list(rows), len(rows)
-    for size in (1 << bit for bit in range(count.bit_length() - 1)):
-        for i in (i for i in range(count) if not i & size):
-            a, b = result[i], result[i + size]
-            result[i] = a.shuffle(b, [count + j - size if j & size else j for j in range(count)])
-            result[i + size] = a.shuffle(b, [count + j if j & size else j + size for j in range(count)])
-    return result
 
 
 def _copy_keys(task: Task, op: Attend, head: Index, length: Index, width: int) -> Pointer:
@@ -39,7 +26,7 @@ def _copy_keys(task: Task, op: Attend, head: Index, length: Index, width: int) -
         target = panels + (key // width * (depth * width) + key % width)
         rows = [source + least(key + i, op.keys - 1) * key_step for i in range(lanes)]
         for k, live in vectors(task, op.depth):
-            for i, x in enumerate(_transposed([(row + k).load(live) for row in rows])):
+            for i, x in enumerate(transposed([(row + k).load(live) for row in rows])):
                 (target + k * width + i * width).store(x)
     return panels
 

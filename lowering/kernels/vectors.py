@@ -106,6 +106,17 @@ class Vector(Term):
         return self.code.make(Bit, "i1", f"extractelement {self}, i32 0")
 
 
+def transposed(rows: Sequence[Vector]) -> list[Vector]:
+    """Transposes a square of vectors, by swapping ever larger blocks across its diagonal."""
+    result, count = list(rows), len(rows)
+    for size in (1 << bit for bit in range(count.bit_length() - 1)):
+        for i in (i for i in range(count) if not i & size):
+            a, b = result[i], result[i + size]
+            result[i] = a.shuffle(b, [count + j - size if j & size else j for j in range(count)])
+            result[i + size] = a.shuffle(b, [count + j if j & size else j + size for j in range(count)])
+    return result
+
+
 def _float(value: float) -> str:
     """IR spells a float by the bits of the equal double."""
     return "float 0x" + struct.pack(">d", np.float32(value)).hex().upper()

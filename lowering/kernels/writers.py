@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from onnx2jax.core.kernels import ops
-from onnx2jax.lowering.kernels import attention, coded, depthwise, product, recurrence, rows, winograd
+from onnx2jax.lowering.kernels import attention, coded, copies, depthwise, product, recurrence, rows, winograd
 from onnx2jax.lowering.kernels.plans import Plan
 
 _WRITERS: Mapping[type[ops.Kernel], Callable[[Any, Plan], None]] = {
@@ -13,6 +13,7 @@ _WRITERS: Mapping[type[ops.Kernel], Callable[[Any, Plan], None]] = {
     ops.Depthwise: depthwise.write_depthwise,
     ops.Rows: rows.write_rows,
     ops.ColumnSums: rows.write_column_sums,
+    ops.Copy: copies.write_copy,
     ops.CodedProduct: coded.write_coded_product,
     ops.Recurrence: recurrence.write_recurrence,
     ops.Attend: attention.write_attention,

@@ -116,7 +116,8 @@ def test_attention(processor, rng):
         weights = core.softmax(scores, -1)
         weights = core.where(core.is_nan(weights), 0, weights) if case % 2 else weights
         y, given = core.transpose(weights @ v, (0, 2, 1, 3)), spoiled(rng, pick(rng, *inputs))
-        assert kinds(agree(processor, y, given=given, mapped=not case)) == ["Attend"]
+        made = kinds(agree(processor, y, given=given, mapped=not case))
+        assert [kind for kind in made if kind != "Copy"] == ["Attend"]
 
 
 @on_each(WIDTHS)

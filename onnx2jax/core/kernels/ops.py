@@ -213,6 +213,40 @@ class ColumnSums(Kernel):
     formula: Formula
 
 
+_WIDEST = 16  # the lanes of a vector
+
+
+class Piece(NamedTuple):
+    """A box of a copy's result. It has so many `rows` for each of the kernel's `count`."""
+
+    source: View
+    target: View
+    rows: int
+    columns: int
+
+    @property
+    def is_straight(self) -> bool:
+        """Whether a row is copied in whole vectors."""
+        return self.source.steps in ((0,), (1,)) and self.target.steps == (1,)
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether its rows are the columns of its source, and are copied in squares."""
+        size, step = self.source.rows[-1] if self.source.rows else (1, 0)
+        return (
+            not self.is_straight
+            and (step, *self.target.steps) == (1, 1)
+            and min(size, self.columns) >= _WIDEST
+        )
+
+
+@dataclass(frozen=True)
+class Copy(Kernel):
+    """Fills its result with pieces of its operands, as a Concat, a Pad or a Transpose does."""
+
+    pieces: tuple[Piece, ...]
+
+
 @dataclass(frozen=True)
 class Attend(Kernel):
     """Attention for `count` heads: scores of queries and keys, a formula on them, and a product by values.

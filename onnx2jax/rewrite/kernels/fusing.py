@@ -23,7 +23,7 @@ from onnx2jax.rewrite.kernels.regions import (
     row_length,
     without_leading_moves,
 )
-from onnx2jax.rewrite.kernels.strides import readings
+from onnx2jax.rewrite.kernels.strides import readings, shorter_rows
 
 MIN_WORK = 2**12  # multiplications; XLA's own loops do less in the time that a call takes
 MIN_ELEMENTS = 2**8, 2**14  # of a kernel that reduces its rows, and of any other
@@ -91,12 +91,13 @@ def _work(node: Node) -> int:
     )
 
 
-def fuse_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
+def fuse_rows(graph: Graph, root: Node, taken: set[Node], *, any_size: bool = False) -> Fusion | None:
     """Takes elementwise steps with the reductions of their rows, or with a sum of their columns."""
     if not is_sized(root) or not root.inputs:
         return None
     if isinstance(root.op, core.Reduce) and row_length(root) is None:
-        return _column_sums(graph, root, taken)
+        return _column_sums(graph, root, taken, any_size)
+    limits = (1, 1) if any_size else MIN_ELEMENTS
     (y, *_), shape = root.outputs, list[int]()  # the rows and the columns, once a node has shown them
 
     def takes(node: Node) -> bool:
@@ -111,7 +112,7 @@ def fuse_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
 
     region = Region.grown(graph, root, takes, taken)
     if any(isinstance(node.op, core.Reduce | core.Softmax) for node in region.nodes):
-        (rows, columns), least = shape, MIN_ELEMENTS[0]
+        (rows, columns), least = shape, limits[0]
     else:
         if not all(map(is_elementwise, region.nodes)):
             region = Region.grown(graph, root, is_elementwise, taken)
@@ -120,7 +121,7 @@ def fuse_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
         if _only_blends_gathers(region):
             taken |= region.nodes
             return None
-        least = MIN_ELEMENTS[1]
+        least = limits[1]
         columns = _natural_columns(region, y) if y.size >= least else 1
         rows = int(y.size) // columns
     region = without_leading_moves(region)
@@ -133,6 +134,11 @@ def fuse_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
         return operands.apply(Rows(operands.processor, (y.type,), rows, columns, formula))[0]
 
     return Fusion(region, "rows", build)
+
+
+def fuse_small_rows(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
+    """Also takes the rows that are too few for a kernel to be faster than XLA."""
+    return fuse_rows(graph, root, taken, any_size=True)
 
 
 def _only_blends_gathers(region: Region) -> bool:
@@ -163,22 +169,23 @@ def _natural_columns(region: Region, y: Value) -> int:
     for x in (unwidened(x, FLOAT16) for x in operands):
         runs = next((each.runs for each in readings(x) if each.runs and each.runs[-1].step in (0, 1)), ())
         length = math.gcd(length, runs[-1].size) if runs else length
-    return next((n for n in range(min(length, 4096), 255, -1) if length % n == 0 and n % 16 == 0), length)
+    return shorter_rows(length)
 
 
-def _column_sums(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
-    """Sums over the pixels of channels-last images. XLA adds up the chunks, and the channels of a group."""
+def _column_sums(graph: Graph, root: Node, taken: set[Node], any_size: bool) -> Fusion | None:
+    """Sums over the pixels of channels-last images. It leaves a sum of the chunks and a group's channels."""
     assert isinstance(root.op, core.Reduce)
     (x,), axes = root.inputs, root.op.axes
-    if root.op.name != "sum" or x.dtype != FLOAT32 or x.size < MIN_ELEMENTS[1] or not axes:
+    if root.op.name != "sum" or x.dtype != FLOAT32 or not axes:
         return None
     shape, first = core.static(x.shape), min(axes)
     end = next(i for i in range(first, x.rank + 1) if i not in axes)
     count, length, columns = (math.prod(part) for part in (shape[:first], shape[first:end], shape[end:]))
-    if min(length, columns) < _MIN_COLUMNS:
+    if columns < _MIN_COLUMNS or (not any_size and (length < _MIN_COLUMNS or x.size < MIN_ELEMENTS[1])):
         return None
     region = Region.grown(graph, root, lambda node: node is root or is_elementwise(node), taken)
-    region, chunk = without_leading_moves(region), min(max(_CHUNK // columns, 16), length)
+    region = without_leading_moves(region)
+    chunk = length if any_size else min(max(_CHUNK // columns, 16), length)
 
     def build(operands: Operands, new: Mapping[Value, Value]) -> Value:
         formula = FormulaWriter(operands, count * length, columns, new).write(region, x)
@@ -186,6 +193,9 @@ def _column_sums(graph: Graph, root: Node, taken: set[Node]) -> Fusion | None:
         (sums,) = operands.apply(
             ColumnSums(operands.processor, (result,), count, length, chunk, columns, formula)
         )
-        return core.reduce_sum(sums, [first, *(axis - end + first + 1 for axis in axes if axis > end)])
+        rest = [first, *(axis - end + first + 1 for axis in axes if axis > end)]
+        return core.reshape(
+            core.reduce_sum(sums, [i for i in rest if sums.shape[i] != 1]), root.outputs[0].shape
+        )
 
     return Fusion(region, "Reduce", build)

@@ -22,15 +22,17 @@ def is_sized(node: Node) -> bool:
     return core.is_static(sizes) and 0 not in sizes
 
 
+def is_in_place(node: Node) -> bool:
+    """Whether the node leaves each element as it is, and where it is."""
+    if isinstance(node.op, core.Transpose):
+        moved = [axis for axis in node.op.perm if node.inputs[0].shape[axis] != 1]
+        return moved == sorted(moved)
+    return isinstance(node.op, core.Reshape | core.SpareRows) or node.op == core.Unary("stop_gradient")
+
+
 def is_elementwise(node: Node) -> bool:
-    """Whether a formula computes the node, or can pass over it since it keeps the elements in their order."""
-    match node.op:
-        case core.Transpose(perm):
-            moved = [axis for axis in perm if node.inputs[0].shape[axis] != 1]
-            return moved == sorted(moved) and node.outputs[0].dtype in TYPES
-        case core.Reshape() | core.Unary("stop_gradient") | core.SpareRows():
-            return node.outputs[0].dtype in TYPES
-    return is_step(node)
+    """Whether a formula computes the node, or can pass over it."""
+    return node.outputs[0].dtype in TYPES if is_in_place(node) else is_step(node)
 
 
 def row_length(node: Node) -> int | None:

@@ -68,6 +68,11 @@ def readings(x: Value) -> Iterator[Strided]:
             yield found
 
 
+def shorter_rows(length: int) -> int:
+    """The length of the rows that a long one is best cut into, so that the cores can share it."""
+    return next((n for n in range(min(length, 4096), 255, -1) if length % n == 0 and n % 16 == 0), length)
+
+
 def _is_skipped(x: Value) -> bool:
     if not all(core.is_static(y.shape) for y in x.inputs):
         return False
