@@ -52,7 +52,7 @@ def _declared_size(dim: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return None if dim.dim_param in ("", "?", "-1", "None", "*") else str(dim.dim_param)
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, slots=True)
 class OnnxNode:
     """A node with its attributes decoded. An omitted input or output has the empty name."""
 
@@ -66,15 +66,19 @@ class OnnxNode:
     number: int  # unique in the model, and the same whatever is pruned
     attribute_protos: Sequence[onnx.AttributeProto] = field(repr=False)
     notes: Sequence[onnx.StringStringEntryProto] = field(default=(), repr=False)  # its `metadata_props`
+    _needs: tuple[str, ...] | None = field(default=None, init=False, repr=False)
 
-    @cached_property
+    @property
     def subgraphs(self) -> list[OnnxGraph]:
         return [value for value in self.attributes.values() if isinstance(value, OnnxGraph)]
 
-    @cached_property
+    @property
     def needs(self) -> tuple[str, ...]:
         """The node's inputs, and the outer tensors that its subgraphs use."""
-        return (*filter(None, self.inputs), *(name for graph in self.subgraphs for name in graph.captures))
+        if (needs := self._needs) is None:  # a `cached_property` would cost each node a dict
+            needs = (*filter(None, self.inputs), *(name for x in self.subgraphs for name in x.captures))
+            object.__setattr__(self, "_needs", needs)
+        return needs
 
     @property
     def operator(self) -> str:

@@ -27,6 +27,8 @@ from onnx2jax.runtime.weights import Weights
 TARGETS = {"cpu": CPU, "gpu": GPU, "tpu": TPU}
 MAX_EXECUTABLES = 512  # in the process, however small they are
 _LARGE_WEIGHT = 2**16  # a smaller one, such as an adapter, costs little to rearrange on every call
+# Bytes. A weight is held twice while it is packed, so LLVM's own memory is not put on top of such a one.
+_LARGE_PACKING = 2**26
 _Result = TypeVar("_Result")
 
 
@@ -123,7 +125,8 @@ class Executable:
             target = self.with_kernels(target)
             stored = self._from_disk(target)
             preparation = stored[0] if stored else self.variant(target).preparation
-            if runs_next and (variant := self._variants.get((target, False))):  # the disk may have spared it
+            variant = self._variants.get((target, False))  # the disk may have spared it
+            if runs_next and variant and preparation.largest < _LARGE_PACKING:
                 variant.order_kernels()
             return Bound(weights.prepared(preparation), {}, self, target, is_direct)
         raw, options = weights.raw(self.graph, self.context), self._options

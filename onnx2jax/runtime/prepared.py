@@ -32,6 +32,8 @@ class Preparation:
     def __init__(self, values: Mapping[str, Value], context: Context) -> None:
         self.values, self.context = values, context
         self.weights = {key: Graph((), (x,)).weights for key, x in values.items()}
+        made = (x for x in values.values() if x.inputs)
+        self.largest = max((int(x.size) * x.dtype.itemsize for x in made), default=0)  # bytes
 
         def prepare_weights(wanted: tuple[str, ...], weights: Mapping[str, Tensor]) -> list[jax.Array]:
             return evaluate(Graph((), tuple(values[key] for key in wanted)), context, (), weights)

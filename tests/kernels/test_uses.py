@@ -3,12 +3,16 @@
 import gc
 import weakref
 from functools import partial
+from unittest.mock import Mock, create_autospec
 
 import jax
 import numpy as np
 import pytest
 
 import onnx2jax
+from onnx2jax.runtime import executable
+from onnx2jax.runtime.variant import Variant
+from onnx2jax.runtime.weights import Weights
 from tests.kernels.harness import needs_kernels
 from tests.models import assert_close, build, integers, normal, onnxruntime
 from tests.padded import check_padded, in_buckets
@@ -190,3 +194,16 @@ def test_a_quantized_weight_is_held_once(bits, columns):
     assert model.buffers["b"].dtype == np.uint8
     assert np.array_equal(model.buffers["b"], codes) and np.array_equal(model.buffers["s"], scales)
     assert_close(jax.jit(call)(model, x), want, 1e-4)
+
+
+@pytest.mark.parametrize(("limit", "first"), [(2**10, "pack"), (2**20, "order")])
+def test_llvm_starts_before_the_packing_unless_a_weight_is_large(limit, first, monkeypatch):
+    events = Mock()
+    for name, owner, method in (("pack", Weights, "prepared"), ("order", Variant, "order_kernels")):
+        spy = create_autospec(getattr(owner, method), side_effect=getattr(owner, method))
+        events.attach_mock(spy, name)
+        monkeypatch.setattr(owner, method, spy)
+    monkeypatch.setattr(executable, "_LARGE_PACKING", limit)
+    proto, model, x = attention(buckets=False)
+    assert_close(model(x), onnxruntime(proto, {"x": x})[0], 1e-4)
+    assert events.mock_calls[0][0] == first

@@ -4,7 +4,7 @@ What one layer hands to the next then stays in cache, and XLA needs so little sc
 keeps it from call to call, where a large block would be mapped and zeroed afresh.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from onnx2jax import core
@@ -15,6 +15,8 @@ from onnx2jax.rewrite.kernels.regions import is_sized
 LARGE = 2**22  # the bytes of a tensor that is worth splitting
 _MIN_PRODUCTS = 3  # in a run; it copies its operands and results, which fewer would not repay
 _MIN_ROWS = 128  # of a part, or its products would read their weights too often
+_MAX_LEAD = 64  # the nodes that a run may take in before its first large tensor
+_PRODUCTS = core.Conv | core.ConvTranspose | core.Dot | core.PackedDot
 
 
 def _for_part(node: Node, batch: int, size: int) -> Op | None:
@@ -99,16 +101,54 @@ def _trimmed(run: Sequence[Node]) -> list[Node]:
     return list(run[:end])
 
 
+def _rows(product: Node) -> int:
+    """The rows or pixels of one example."""
+    return int(core.product(product.outputs[0].shape[1:-1]))
+
+
 def _part_size(run: Sequence[Node]) -> int | None:
-    products = [
-        x for x in run if isinstance(x.op, core.Conv | core.ConvTranspose | core.Dot | core.PackedDot)
-    ]
+    products = [x for x in run if isinstance(x.op, _PRODUCTS)]
     if len(products) < _MIN_PRODUCTS:
         return None
     batch, largest = int(run[0].outputs[0].shape[0]), max(map(_bytes, run))
-    rows = max(int(core.product(x.outputs[0].shape[1:-1])) for x in products)
+    rows = max(map(_rows, products))
     sizes = [n for n in range(1, batch) if batch % n == 0 and n * rows >= _MIN_ROWS]
     return max((n for n in sizes if largest * n <= LARGE * batch), default=min(sizes, default=None))
+
+
+def _lead(graph: Graph, run: Sequence[Node], size: int, taken: Container[Node]) -> list[Node]:
+    """The nodes before a run that it should take in, so that the loop copies the least of its operands.
+
+    A transformer's run thus starts at a layer's input, and not at its queries, keys and values.
+    """
+    batch, inside = int(run[0].outputs[0].shape[0]), set(run)
+
+    def copied(nodes: Iterable[Node]) -> set[Value]:
+        operands = (x for node in nodes for x in _split_operands(node, batch))
+        return {x for x in operands if x.node.varies and x.node not in inside}
+
+    def joins(x: Value) -> bool:
+        node = x.node
+        if node in taken or x in graph.inputs or _for_part(node, batch, size) is None:
+            return False
+        if isinstance(node.op, _PRODUCTS) and size * _rows(node) < _MIN_ROWS:
+            return False
+        return all(
+            user in inside and user.inputs.count(x) == _split_operands(user, batch).count(x)
+            for user in graph.users[x]
+        )
+
+    edge, lead, costs = copied(run), list[Node](), list[int]()
+    while True:
+        costs.append(
+            sum(int(x.size) * x.dtype.itemsize for x in edge if not isinstance(x.op, core.Broadcast))
+        )
+        last = max(filter(joins, edge), key=lambda x: x.node.serial, default=None)
+        if last is None or len(lead) == _MAX_LEAD:
+            return lead[: costs.index(min(costs))][::-1]
+        lead.append(last.node)
+        inside.add(last.node)
+        edge = edge - {last} | copied([last.node])
 
 
 def _in_parts(graph: Graph, run: Sequence[Node], size: int, new: dict[Value, Value]) -> dict[Value, Value]:
@@ -147,7 +187,7 @@ def split_batches(graph: Graph) -> Graph:
     }
     if not runs:
         return graph
-    new = {x: x for x in graph.inputs}
+    new, taken = {x: x for x in graph.inputs}, {node for run, _ in runs.values() for node in run}
     for node in graph.nodes:
         token = origin.set(node.origin)
         new.update(
@@ -155,5 +195,6 @@ def split_batches(graph: Graph) -> Graph:
         )
         origin.reset(token)
         if node in runs:
-            new |= _in_parts(graph, *runs[node], new)
+            run, size = runs[node]
+            new |= _in_parts(graph, [*_lead(graph, run, size, taken), *run], size, new)
     return Graph(graph.inputs, tuple(new[y] for y in graph.outputs))
