@@ -90,7 +90,7 @@ def _few_rows(op: CodedProduct, plan: Plan) -> None:
             for number in task.range(0, blocks, 1, totals.sums):
                 # One row has two sets of sums that take turns, so that a step need not wait for the last.
                 block, sums = _Block(task, op, panel, number), Tile(task, max(op.count, 2), width)
-                for word in task.range(0, op.block // block.per_word, 1, sums.sums):
+                for word in task.range(0, op.block // block.per_word, 1, sums.sums, is_tight=True):
                     here = rows + (number * op.block + word * block.per_word)
                     for i, codes in enumerate(block.fields(word)):
                         sums.add_outer_product([here + (r * op.depth + i) for r in range(op.count)], codes)

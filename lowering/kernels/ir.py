@@ -30,6 +30,10 @@ class Term:
         vars(term).update(vars(self), name=name)
         return term
 
+    def pinned(self) -> Self:
+        """The same value in a register of its own, whose origin LLVM does not see and so does not study."""
+        return self.code.call(self, 'asm "", "=r,0"', self)
+
 
 _Term = TypeVar("_Term", bound=Term)
 
@@ -220,24 +224,33 @@ class Code:
         self._begin(after)
 
     def range(
-        self, start: Index, stop: Index, step: int = 1, carry: MutableSequence[_Term] | None = None
+        self,
+        start: Index,
+        stop: Index,
+        step: int = 1,
+        carry: MutableSequence[_Term] | None = None,
+        *,
+        is_tight: bool = False,
     ) -> Iterator[Index]:
-        """A loop at run time. Python goes through its body once, and may replace the items of `carry`."""
+        """A loop at run time. Python goes through its body once, and may replace the items of `carry`.
+
+        LLVM takes long to find the best counters for a loop's addresses. It is left to try only where the
+        loop `is_tight`, so that each instruction counts.
+        """
+        loop = self._loop(start, stop, step, carry, is_tight)
         if isinstance(start, int) and isinstance(stop, int):
-            yield from (
-                range(start, stop, step) if stop <= start + step else self._loop(start, stop, step, carry)
-            )
+            yield from range(start, stop, step) if stop <= start + step else loop
         else:
             with self.when(self.integer(start) < stop, carry):
-                yield from self._loop(start, stop, step, carry)
+                yield from loop
 
     def _loop(
-        self, start: Index, stop: Index, step: int, carry: MutableSequence[_Term] | None
+        self, start: Index, stop: Index, step: int, carry: MutableSequence[_Term] | None, is_tight: bool
     ) -> Iterator[Int]:
         counter = [self.integer(start)]
         with self.repeat(counter, [] if carry is None else carry) as again:  # type: ignore[arg-type]
             yield counter[0]
-            counter[0] += step
+            counter[0] = counter[0] + step if is_tight else (counter[0] + step).pinned()
             again.append(counter[0] < stop)
 
     def _fresh(self, prefix: str) -> str:

@@ -88,7 +88,7 @@ class Tile:
         steps = 1
         for run in inner:
             steps *= run.size
-        for k in self.task.range(*(span or (0, size)), 1, self.sums):
+        for k in self.task.range(*(span or (0, size)), 1, self.sums, is_tight=len(inner) == 1):
             ahead = prefetch and Prefetch(prefetch.start + k * (steps * prefetch.size), prefetch.size)
             shift = k * step
             self.add_products(

@@ -161,13 +161,6 @@ class Pointer(Term):
             return self
         return self.code.like(self, f"getelementptr {self._element}, {self}, {self.code.integer(offset)}")
 
-    def pinned(self) -> Pointer:
-        """The same address in a register of its own, from which others lie at fixed distances.
-
-        LLVM would otherwise try a counter for each of those in the loops around, which takes it long.
-        """
-        return self.code.call(self, 'asm "", "=r,0"', self)
-
     def apart(self, step: int, count: int) -> list[Pointer]:
         """So many addresses from this one on, which share its register."""
         return [self + i * step for i in range(count)]
