@@ -1,7 +1,7 @@
 """The tensors that a model was loaded with, each held in one form only.
 
-Once a weight has been packed for a kernel, and nobody has asked for it as the file has it, the packed form
-takes its place. Packing only moves elements, so the tensor can be made again exactly.
+Once a weight has been prepared in a way that loses nothing, and nobody has asked for it as the file has it,
+that packed form takes its place. The tensor can be made from it again exactly.
 """
 
 import threading
@@ -9,18 +9,17 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import jax
-import numpy as np
 
 from onnx2jax.core.dtypes import Array, DType
 from onnx2jax.runtime.inputs import Tensor, on_device
 
 
 class Packed(NamedTuple):
-    """A packed form, and the function that gives back its tensor, which has the type `dtype`."""
+    """A packed form, as the function that gives back its tensor, which has this type and device."""
 
-    array: jax.Array
-    unpack: Callable[[Array], Array]
+    unpack: Callable[[], Array]
     dtype: DType
+    device: object
 
 
 class LoadedTensors:
@@ -43,8 +42,8 @@ class LoadedTensors:
         """A tensor, which may be made for this use alone."""
         if not isinstance(held := self._held[name], Packed):
             return held
-        with jax.default_device(held.array.device):
-            return on_device(held.unpack(np.asarray(held.array)))
+        with jax.default_device(held.device):
+            return on_device(held.unpack())
 
     def offer(self, name: str, packed: Packed) -> None:
         """Lets a packed form stand for a tensor, unless that has been asked for."""

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 
 import jax
@@ -10,11 +10,9 @@ import numpy as np
 
 from onnx2jax import core
 from onnx2jax.core import Graph, Node, Value, dtypes
-from onnx2jax.core.dtypes import Array
 from onnx2jax.core.kernels.ops import ToPanels, ToWinograd
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.runtime.inputs import Tensor, on_device
-from onnx2jax.runtime.loaded import Packed
 
 _MAX_GROWTH = 16  # unpacking or transforming a weight enlarges it by less; spreading it over a batch, by more
 _MAX_FREE_SLICE = 4096
@@ -58,21 +56,27 @@ class Preparation:
         types = {y.dtype for node in nodes for y in node.outputs}
         return is_cheap and all(y.kind in "biuf" and self.context.dtype(y) == y for y in types)
 
-    def in_xla(self, wanted: Sequence[str], weights: Mapping[str, Tensor]) -> dict[str, jax.Array]:
+    def in_xla(
+        self, wanted: Sequence[str], weight: Callable[[str], Tensor]
+    ) -> Iterator[dict[str, jax.Array]]:
+        """Computes values a few at a time, so that the caller can let go of their weights in between."""
         nodes = core.ancestors(self.values[key] for key in wanted)
-        recipes, found = {key: _recipe(self.values[key]) for key in wanted}, dict[str, jax.Array]()
+        is_wide = any(self.context.is_wide(y) for node in nodes for y in node.outputs)
+        recipes, rest = {key: _recipe(self.values[key]) for key in wanted}, list[str]()
         repeats = Counter(recipe.digest for recipe in recipes.values())
-        with jax.enable_x64(any(self.context.is_wide(y) for node in nodes for y in node.outputs)):
-            for key, recipe in recipes.items():
-                if repeats[recipe.digest] >= _MANY_LAYERS:
-                    run = self._recipes.setdefault(
-                        recipe.digest, jax.jit(partial(evaluate, recipe, self.context))
-                    )
-                    (found[key],) = run([weights[name] for name in self.weights[key]])
-            if rest := tuple(key for key in wanted if key not in found):
-                used = {name: weights[name] for key in rest for name in self.weights[key]}
-                found.update(zip(rest, self._compiled(rest, used), strict=True))
-        return found
+        for key, recipe in recipes.items():
+            if repeats[recipe.digest] < _MANY_LAYERS:
+                rest.append(key)
+                continue
+            run = self._recipes.setdefault(recipe.digest, jax.jit(partial(evaluate, recipe, self.context)))
+            with jax.enable_x64(is_wide):
+                (result,) = run(list(map(weight, self.weights[key])))
+            yield {key: result}
+        if rest:
+            with jax.enable_x64(is_wide):
+                names = {name for key in rest for name in self.weights[key]}
+                results = self._compiled(tuple(rest), {name: weight(name) for name in names})
+            yield dict(zip(rest, results, strict=True))
 
 
 def to_prepare(graph: Graph) -> dict[Value, str]:
@@ -82,27 +86,6 @@ def to_prepare(graph: Graph) -> dict[Value, str]:
     """
     keys = expression_keys(graph)
     return {x: keys[x] for x in _worth_keeping(graph, keys)}
-
-
-def as_packed(x: Value, result: jax.Array) -> Packed | None:
-    """If `x` is a weight that has only been moved into panels, its `result` as a stand-in for that weight."""
-    *moves, source = reversed(core.ancestors([x]))
-    is_moved = all(isinstance(node.op, core.Reshape | core.Transpose | core.Words) for node in moves[1:])
-    if not (isinstance(packing := x.op, ToPanels) and is_moved and isinstance(source.op, core.Weight)):
-        return None
-
-    def unpack(array: Array) -> Array:
-        shape = core.static(x.inputs[0].shape)
-        array = packing.unpacked(array, shape[-1]).reshape(shape)
-        for node in moves[1:]:
-            if isinstance(node.op, core.Transpose):
-                array = array.transpose(np.argsort(node.op.perm))
-            elif isinstance(node.op, core.Words):
-                array = np.ascontiguousarray(array, "<i4").view(np.uint8)
-            array = array.reshape(core.static(node.inputs[0].shape))
-        return array
-
-    return Packed(result, unpack, source.op.type.dtype)
 
 
 def _recipe(x: Value) -> Graph:

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from onnx2jax import core
-from onnx2jax.core import Graph, dtypes
+from onnx2jax.core import Graph, Value, dtypes
 from onnx2jax.core.dtypes import Array
 from onnx2jax.core.memory import aligned_copy
 from onnx2jax.lowering import Context, types
@@ -20,7 +20,8 @@ from onnx2jax.rewrite.target import core_count
 from onnx2jax.runtime.heap import trim_heap
 from onnx2jax.runtime.inputs import Tensor, is_sharded, is_traced
 from onnx2jax.runtime.loaded import Leaves
-from onnx2jax.runtime.prepared import Preparation, as_packed
+from onnx2jax.runtime.prepared import Preparation
+from onnx2jax.runtime.unpacking import as_packed
 
 _MAX_THREADS = 4  # each holds one weight twice while it packs it
 _COPIED_TOGETHER, _WORTH_A_THREAD = 16, 2**22  # weights, and their bytes
@@ -131,17 +132,17 @@ class Weights:
         def in_numpy(keys: Sequence[str]) -> dict[str, jax.Array]:
             with jax.default_device(device):
                 results = preparation.in_numpy(keys, weight)
-            for key, result in results.items():
-                if packed := as_packed(preparation.values[key], result):
-                    for name in self._loaded.keys() & preparation.weights[key]:
-                        self._loaded[name].offer(name, packed)
+            self._offer(preparation, results)
             return results
 
         def in_xla(keys: Sequence[str]) -> dict[str, jax.Array]:
+            results = dict[str, jax.Array]()
             with jax.default_device(device):
-                return preparation.in_xla(
-                    keys, {x: weight(x) for key in keys for x in preparation.weights[key]}
-                )
+                for some in preparation.in_xla(keys, weight):
+                    results |= some
+                    # Even where it only moves a float, XLA may flush a tiny one to zero.
+                    self._offer(preparation, {key: x for key, x in some.items() if x.dtype.kind in "iu"})
+            return results
 
         groups = defaultdict(list)  # values of the same weights may share steps
         for key in keys:
@@ -149,6 +150,15 @@ class Weights:
         with ThreadPoolExecutor(min(core_count(), _MAX_THREADS)) as threads:
             made = {key: x for found in threads.map(in_numpy, groups.values()) for key, x in found.items()}
             return made | threads.submit(in_xla, [key for key in keys if key not in made]).result()
+
+    def _offer(self, preparation: Preparation, results: Mapping[str, jax.Array]) -> None:
+        """Lets the results stand for the loaded weights of which they hold all."""
+        by_weights = defaultdict[tuple[str, ...], dict[Value, jax.Array]](dict)
+        for key, result in results.items():
+            by_weights[preparation.weights[key]][preparation.values[key]] = result
+        for names, prepared in by_weights.items():
+            if len(names) == 1 and names[0] in self._loaded and (packed := as_packed(prepared)):
+                self._loaded[names[0]].offer(names[0], packed)
 
     def _find(self, key: str, op: core.Op) -> Tensor | None:
         if isinstance(op, core.Weight) and isinstance(x := self.arrays[op.name], jax.Array):

@@ -7,7 +7,7 @@ import pytest
 from onnx2jax import core
 from onnx2jax.core.kernels.ops import ToPanels, ToWinograd
 from onnx2jax.lowering import Context, evaluate
-from onnx2jax.runtime.prepared import as_packed
+from onnx2jax.runtime.unpacking import as_packed
 from tests.models import assert_close, normal
 from tests.rewrite.graphs import weight
 
@@ -22,5 +22,5 @@ def test_panels_and_their_winograd_form(perm, word, columns, width):
     found = core.evaluate_in_numpy(wanted, {w: array}, lambda _: True)
     for y, want in zip(wanted, evaluate(core.Graph((), wanted), Context(), (), {"w": array}), strict=True):
         assert_close(found[y], want, 1e-5)
-    packed = as_packed(panels, jax.device_put(found[panels]))
-    np.testing.assert_array_equal(packed.unpack(found[panels]), array)
+    packed = as_packed({panels: jax.device_put(found[panels])})
+    np.testing.assert_array_equal(packed.unpack(), array)

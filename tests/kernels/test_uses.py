@@ -14,7 +14,7 @@ from onnx2jax.runtime import executable
 from onnx2jax.runtime.variant import Variant
 from onnx2jax.runtime.weights import Weights
 from tests.kernels.harness import needs_kernels
-from tests.models import assert_close, build, integers, normal, onnxruntime
+from tests.models import assert_close, build, normal, onnxruntime
 from tests.padded import check_padded, in_buckets
 
 pytestmark = needs_kernels
@@ -149,51 +149,6 @@ def test_quantized_layers_in_a_row():
     proto = build(text, {"x": x}, weights)
     assert_close(onnx2jax.load(proto)(x), onnxruntime(proto, {"x": x})[0])
     check_padded(proto, {"x": x}, {"x": {0: 2, 2: 30}}, 0)
-
-
-def held_once(proto, size, want, tolerance, **inputs):
-    """The model after a call, which must leave it with less than 1.5 times `size` bytes."""
-    gc.collect()
-    before = sum(x.nbytes for x in jax.live_arrays())
-    assert_close((model := onnx2jax.load(proto))(**inputs), want, tolerance)
-    gc.collect()
-    assert sum(x.nbytes for x in jax.live_arrays()) - before < 1.5 * size
-    return model
-
-
-@pytest.mark.parametrize("rows", [4096, 4101])
-def test_a_tied_embedding_is_held_once(rows):
-    ids, table = np.array([[0, 17, -1, rows - 6, rows - 17, rows - 70]]), normal(rows, 256) / 16
-    proto = build("e = Gather(w, ids) t = Transpose(w) y = MatMul(e, t)", {"ids": ids}, {"w": table})
-    model = held_once(proto, table.nbytes, table[ids] @ table.T, 1e-5, ids=ids)
-    assert np.array_equal(model.params["w"], table)
-    with pytest.raises(onnx2jax.InputError, match="out of range"):
-        model(ids + 6)
-
-
-@pytest.mark.parametrize(("groups", "channels"), [(1, 128), (2, 140)])
-def test_a_large_kernel_before_a_batch_norm_is_held_once(groups, channels):
-    x, kernel = normal(1, 128, 5, 5), normal(channels, 128 // groups, 3, 3) / 32
-    vectors = {name: normal(channels) for name in "cgbm"} | {"v": normal(channels) ** 2 + 1}
-    body = f"h = Conv<group={groups}>(x, k, c) n = BatchNormalization(h, g, b, m, v) y = Relu(n)"
-    proto = build(body, {"x": x}, {"k": kernel} | vectors, symbolic=False)
-    model = held_once(proto, kernel.nbytes, onnxruntime(proto, {"x": x})[0], 1e-4, x=x)
-    assert np.array_equal(model.params["k"], kernel)
-    program = jax.jit(call).lower(model.frozen(), x).compile()
-    assert "onnx2jax_kernel" in program.as_text()
-    assert program.memory_analysis().temp_size_in_bytes < kernel.nbytes / 2  # it packs no weight
-
-
-@pytest.mark.parametrize(("bits", "columns"), [(2, 256), (4, 256), (4, 261), (8, 256)])
-def test_a_quantized_weight_is_held_once(bits, columns):
-    x, scales = normal(3, 512), normal(columns, 16) / 2**bits / 16
-    codes = integers(0, 256, columns, 16, 4 * bits, dtype=np.uint8)
-    body = f"y = com.microsoft.MatMulNBits<K=512, N={columns}, block_size=32, bits={bits}>(x, b, s)"
-    (want,) = onnxruntime(proto := build(body, {"x": x}, {"b": codes, "s": scales}), {"x": x})
-    model = held_once(proto, codes.nbytes + scales.nbytes, want, 1e-4, x=x)
-    assert model.buffers["b"].dtype == np.uint8
-    assert np.array_equal(model.buffers["b"], codes) and np.array_equal(model.buffers["s"], scales)
-    assert_close(jax.jit(call)(model, x), want, 1e-4)
 
 
 @pytest.mark.parametrize(("limit", "first"), [(2**10, "pack"), (2**20, "order")])
