@@ -12,11 +12,14 @@ from onnx2jax.core import (
     ShapeError,
     UnsupportedError,
 )
-from onnx2jax.generation import cache as _cache  # noqa: F401  # an export may have one in its signature
-from onnx2jax.loading import infer_shapes, load
-from onnx2jax.model import Model
-from onnx2jax.runtime.bounded.padded import Padded
-from onnx2jax.runtime.specs import TensorSpec
+from onnx2jax.core.collector import uncollected as _uncollected
+
+with _uncollected():
+    from onnx2jax.generation import cache as _cache  # noqa: F401  # an export may have one in its signature
+    from onnx2jax.loading import infer_shapes, load
+    from onnx2jax.model import Model
+    from onnx2jax.runtime.bounded.padded import Padded
+    from onnx2jax.runtime.specs import TensorSpec
 
 if TYPE_CHECKING:
     from onnx2jax import backend

@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector while graphs are built."""
+"""Pauses Python's garbage collector while modules are imported and graphs are built."""
 
 import gc
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from contextlib import contextmanager
 def uncollected() -> Iterator[None]:
     """Turns the garbage collector off inside the block.
 
-    A pass makes many small objects, and each full collection that they set off visits every live object.
+    Such work makes many small objects, and each full collection that they set off visits every live object.
     """
     was_on = gc.isenabled()
     gc.disable()

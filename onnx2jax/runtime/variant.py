@@ -7,6 +7,7 @@ import jax
 
 from onnx2jax import core, numerics
 from onnx2jax.core import Graph
+from onnx2jax.core.collector import uncollected
 from onnx2jax.lowering import Context, evaluate
 from onnx2jax.lowering.deferred import Deferred, Use
 from onnx2jax.lowering.kernels.primitive import OrderedCode, kernel_calls
@@ -53,6 +54,7 @@ class Variant:
         self._is_compiled = False
         self._code: OrderedCode | None = None
 
+    @uncollected()
     def order_kernels(self) -> OrderedCode:
         """Sets LLVM to work on the direct program's kernels, so that it need not wait for the lowering."""
         self._code = self._code or OrderedCode(kernel_calls(self.graph))
@@ -60,7 +62,9 @@ class Variant:
 
     def compiled(self, arrays: Sequence[Tensor]) -> jax.stages.Compiled:
         """Compiles the direct program and its kernels, and frees the compilers' memory before it runs."""
-        code, program = self.order_kernels(), self.direct.lower(*arrays).compile()
+        with uncollected():
+            code, lowered = self.order_kernels(), self.direct.lower(*arrays)
+        program = lowered.compile()
         code.wait()
         self._is_compiled = True
         trim_heap()
