@@ -21,6 +21,8 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike
 
+from onnx2jax.core.collector import uncollected
+
 Platform: TypeAlias = Literal["cpu", "gpu", "tpu"]
 Arrays: TypeAlias = Sequence[jax.Array]
 
@@ -92,6 +94,7 @@ def use_of(platform: Platform, ctx: mlir.LoweringRuleContext) -> Use:
     return Use(platform, is_export=module.lowering_parameters.for_export, is_partitioned=is_partitioned)
 
 
+@uncollected()
 def _lower(
     platform: Platform, ctx: mlir.LoweringRuleContext, *operands: Any, deferred: Deferred, jaxpr: ClosedJaxpr
 ) -> Any:
@@ -142,6 +145,7 @@ def replacing(arrays: Arrays, places: Sequence[int], others: Arrays) -> list[jax
     return [given.get(i, x) for i, x in enumerate(arrays)]
 
 
+@uncollected()
 def _jvp(
     primals: Arrays, tangents: Arrays, *, deferred: Deferred, jaxpr: ClosedJaxpr
 ) -> tuple[Arrays, Arrays]:
@@ -196,6 +200,7 @@ def _jvp(
     return results, replacing(zeros, floats, moved)
 
 
+@uncollected()
 def transpose(cotangents: Arrays, *operands: Any, deferred: Deferred, **_: object) -> list[Any]:
     linear = {i: x.aval for i, x in enumerate(operands) if ad.is_undefined_primal(x)}
     known = [i for i in range(len(operands)) if i not in linear]

@@ -1,4 +1,4 @@
-"""Pauses Python's garbage collector while modules are imported and graphs are built."""
+"""Pauses Python's garbage collector while modules are imported, and graphs are built or traced."""
 
 import gc
 from collections.abc import Iterator

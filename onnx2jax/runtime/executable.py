@@ -10,6 +10,7 @@ import jax
 
 from onnx2jax import core, numerics
 from onnx2jax.core import Graph, InputError
+from onnx2jax.core.collector import uncollected
 from onnx2jax.lowering import disk, types
 from onnx2jax.lowering.deferred import Deferred, Use, as_operand
 from onnx2jax.lowering.inference import TwoForms
@@ -242,6 +243,7 @@ def run_directly(executable: Executable, weights: Weights, inputs: Sequence[Tens
         return executable.split(executable.direct(bound.target, arrays)(*arrays))
 
 
+@uncollected()
 def run_traced(
     store: Store, executable: Executable, weights: Weights, inputs: Sequence[Tensor], sizes: Mapping[str, int]
 ) -> Results:
