@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from onnx2jax import core
+from onnx2jax.core.collector import uncollected
 from onnx2jax.core.kernels.ops import Kernel, Panels, ToPanels, ToWinograd
 from onnx2jax.core.kernels.views import RESULT, Run, View, merged
 from onnx2jax.lowering.context import Context, Lowered, lower
@@ -32,6 +33,7 @@ def kernel_calls(graph: core.Graph) -> list[tuple[Kernel, int]]:
 class OrderedCode:
     """Starts to make the code of some kernels, and keeps it for as long as this object lasts."""
 
+    @uncollected()
     def __init__(self, calls: Sequence[tuple[Kernel, int]]) -> None:
         self._leases: Sequence[object] = ()
         if calls:

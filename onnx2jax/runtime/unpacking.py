@@ -12,7 +12,7 @@ from onnx2jax import core
 from onnx2jax.core import Value, dtypes
 from onnx2jax.core.dtypes import Array
 from onnx2jax.core.kernels.ops import ToPanels
-from onnx2jax.lowering.sub_byte import CARRIERS
+from onnx2jax.lowering import Context
 from onnx2jax.runtime.loaded import Packed
 
 _Step: TypeAlias = Callable[[Array], Array]
@@ -45,7 +45,7 @@ def as_packed(prepared: Mapping[Value, jax.Array]) -> Packed | None:
 
 
 def _held(x: Value) -> dtypes.DType:
-    return CARRIERS.get(x.dtype, x.dtype)
+    return Context().dtype(x.dtype)
 
 
 def _part(x: Value, array: jax.Array) -> _Part | None:

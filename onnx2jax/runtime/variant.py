@@ -54,7 +54,6 @@ class Variant:
         self._is_compiled = False
         self._code: OrderedCode | None = None
 
-    @uncollected()
     def order_kernels(self) -> OrderedCode:
         """Sets LLVM to work on the direct program's kernels, so that it need not wait for the lowering."""
         self._code = self._code or OrderedCode(kernel_calls(self.graph))

@@ -99,7 +99,8 @@ def test_sums_of_columns(processor, rng):
 
 
 @on_each(WIDTHS)
-def test_attention(processor, rng):
+def test_attention(processor, rng, monkeypatch):
+    monkeypatch.setattr("onnx2jax.rewrite.kernels._MAX_REST", 0)  # the moves that are left stay with XLA
     for case in range(5):
         batch, heads, queries, keys = (
             pick(rng, 1, 2),
@@ -116,8 +117,7 @@ def test_attention(processor, rng):
         weights = core.softmax(scores, -1)
         weights = core.where(core.is_nan(weights), 0, weights) if case % 2 else weights
         y, given = core.transpose(weights @ v, (0, 2, 1, 3)), spoiled(rng, pick(rng, *inputs))
-        made = kinds(agree(processor, y, given=given, mapped=not case))
-        assert [kind for kind in made if kind != "Copy"] == ["Attend"]
+        assert kinds(agree(processor, y, given=given, mapped=not case)) == ["Attend"]
 
 
 @on_each(WIDTHS)

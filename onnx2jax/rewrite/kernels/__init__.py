@@ -63,10 +63,8 @@ def _with_the_rest(graph: Graph, processor: Processor, notes: list[Note] | None)
 
     Its own code generator then never starts, which saves 15 to 30 MB and a part of the first call's time.
     """
-    rest = _left_to_xla(graph)
-    if not (
-        graph.nodes_of(Kernel) and 0 < len(rest) <= _MAX_REST and all(isinstance(x.op, _REST) for x in rest)
-    ):
+    rest = _left_to_xla(graph) if graph.nodes_of(Kernel) else []
+    if not (0 < len(rest) <= _MAX_REST and all(isinstance(x.op, _REST) for x in rest)):
         return graph
     whole, made = graph, list[Note]()
     for find in (fuse_small_rows, fuse_copies):

@@ -78,16 +78,12 @@ def _parts(node: Node, operands: Sequence[Value]) -> Iterator[tuple[Value, Seque
 
 
 def _piece(operands: Operands, x: Value, starts: Sequence[int], whole: Sequence[int]) -> Piece:
-    source, steps = next(readings(x)), [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
+    steps = [math.prod(whole[axis + 1 :]) for axis in range(len(whole))]
     start = sum(first * step for first, step in zip(starts, steps, strict=True))
-    target = Strided(x, start, merged(map(Run, core.static(x.shape), steps)))
-    columns = shorter_rows(math.gcd(*(runs[-1].size if runs else 1 for runs in (source.runs, target.runs))))
-
-    def view(operand: int, elements: Strided) -> View:
-        rows = elements.with_inner([columns])
-        assert rows is not None
-        return View(operand, x.dtype, elements.start, *rows)
-
-    return Piece(
-        view(operands.add(source.source), source), view(RESULT, target), int(x.size) // columns, columns
-    )
+    box = Strided(x, start, merged(map(Run, core.static(x.shape), steps)))
+    lengths = (each.runs[-1].size if each.runs else 1 for each in (next(readings(x)), box))
+    columns = shorter_rows(math.gcd(*lengths))
+    rows = box.with_inner([columns])
+    assert rows is not None
+    source, target = operands.view(x, [columns], lambda _: True), View(RESULT, x.dtype, start, *rows)
+    return Piece(source, target, int(x.size) // columns, columns)
